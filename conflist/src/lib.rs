@@ -1,0 +1,1 @@
+//! CNI configs, results and chains, as berth reads and writes them.

@@ -1,0 +1,3 @@
+//! What berth observes and changes in the kernel.
+
+pub mod finding;

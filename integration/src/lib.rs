@@ -1,0 +1,1 @@
+//! berth under containerd, Kubernetes and a VM; the demo and the benchmark.

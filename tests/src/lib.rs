@@ -1,0 +1,1 @@
+//! The test rig, and black-box tests of the built binaries.
