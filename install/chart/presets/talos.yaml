@@ -1,0 +1,5 @@
+# Untested. Talos Linux, reaching the API server through KubePrism.
+tested: false
+apiServer:
+  host: localhost
+  port: 7445

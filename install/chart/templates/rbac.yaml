@@ -1,0 +1,48 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "berth.metadata" (list . "berth-agent") | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: berth-agent
+  labels:
+    {{- include "berth.labels" . | nindent 4 }}
+rules:
+  # Its own Node, for the mode label. RBAC cannot say "its own"; the admission policy does, for writes.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
+  # The BerthReady condition and the berth.cni/ annotations.
+  - apiGroups: [""]
+    resources: [nodes/status]
+    verbs: [patch]
+  {{- if .Values.startupTaint }}
+  # Removing the start-up taint.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [patch]
+  {{- end }}
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+---
+{{ include "berth.binding" (dict "root" . "kind" "ClusterRole" "name" "berth-agent") }}
+{{- range include "berth.watchedNamespaces" . | fromJsonArray }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: berth-agent
+  namespace: {{ . | quote }}
+  labels:
+    {{- include "berth.labels" $ | nindent 4 }}
+rules:
+  # The addresses of the target pods.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+---
+{{ include "berth.binding" (dict "root" $ "kind" "Role" "name" "berth-agent" "namespace" .) }}
+{{- end }}
