@@ -1,0 +1,111 @@
+//! A node's files, written the ways that its programs write them.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+use crate::isolate::{FIXTURES, REFERENCE};
+
+pub const CONF_DIR: &str = "/etc/cni/net.d";
+pub const BIN_DIR: &str = "/opt/cni/bin";
+pub const CACHE_DIR: &str = "/var/lib/cni/results";
+pub const STATE_DIR: &str = "/run/berth";
+
+/// Writes in place, making the folder if need be.
+#[track_caller]
+pub fn write(path: impl AsRef<Path>, contents: impl AsRef<[u8]>) {
+    let path = path.as_ref();
+    let made = path.parent().map_or(Ok(()), fs::create_dir_all);
+    if let Err(error) = made.and_then(|()| fs::write(path, contents)) {
+        panic!("writing {}: {error}", path.display());
+    }
+}
+
+/// Writes beside `path`, then renames.
+#[track_caller]
+pub fn replace(path: impl AsRef<Path>, contents: impl AsRef<[u8]>) {
+    let temporary = path.as_ref().with_added_extension("tmp");
+    write(&temporary, contents);
+    fs::rename(temporary, path).expect("renaming a file");
+}
+
+/// A file's text; empty if there is no such file.
+#[track_caller]
+pub fn read(path: impl AsRef<Path>) -> String {
+    match fs::read_to_string(&path) {
+        Ok(text) => text,
+        Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
+        Err(error) => panic!("reading {}: {error}", path.as_ref().display()),
+    }
+}
+
+/// The names in a folder, sorted; none if there is no such folder.
+pub fn names(folder: impl AsRef<Path>) -> Vec<String> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut names: Vec<_> = entries
+        .map(|entry| entry.file_name().to_string_lossy().into_owned())
+        .collect();
+    names.sort();
+    names
+}
+
+/// Every file below a folder, sorted.
+pub fn tree(folder: impl AsRef<Path>) -> Vec<PathBuf> {
+    let paths = names(&folder).into_iter();
+    let paths = paths.map(|name| folder.as_ref().join(name));
+    paths
+        .flat_map(|path| {
+            if path.is_dir() {
+                tree(path)
+            } else {
+                vec![path]
+            }
+        })
+        .collect()
+}
+
+/// A JSON file of `tests/fixtures`, such as `captures/containerd-2.1-add.json`.
+#[track_caller]
+pub fn fixture(name: &str) -> Value {
+    serde_json::from_str(&read(Path::new(FIXTURES).join(name))).expect("a JSON fixture")
+}
+
+/// The entries of a conflist, or a lone configuration as its only entry.
+pub fn entries(conf: &Value) -> Vec<Value> {
+    let listed = conf["plugins"].as_array().cloned();
+    listed.unwrap_or_else(|| vec![conf.clone()])
+}
+
+/// Installs a sample of `tests/fixtures/conflists` as its primary would: binaries, then
+/// configuration. Returns the primary's own file. A plugin that is not a reference plugin is a
+/// copy of `bridge`.
+pub fn install_sample(
+    sample: &str,
+    conf_dir: impl AsRef<Path>,
+    bin_dir: impl AsRef<Path>,
+) -> PathBuf {
+    let folder = Path::new(FIXTURES).join("conflists").join(sample);
+    let mut written = None;
+    for name in names(&folder) {
+        let entries = entries(&fixture(&format!("conflists/{sample}/{name}")));
+        let named = entries.iter().filter_map(|entry| entry["type"].as_str());
+        for plugin in named.chain(["bridge", "host-local", "loopback", "portmap"]) {
+            install_plugin(plugin, bin_dir.as_ref());
+        }
+        let path = conf_dir.as_ref().join(&name);
+        write(&path, read(folder.join(&name)));
+        written = Some(path);
+    }
+    written.unwrap_or_else(|| panic!("there is no sample named {sample}"))
+}
+
+fn install_plugin(name: &str, bin_dir: &Path) {
+    let (real, target) = (Path::new(REFERENCE).join(name), bin_dir.join(name));
+    if !target.exists() {
+        let stand_in = real.with_file_name("bridge");
+        fs::create_dir_all(bin_dir).expect("making the binary folder");
+        fs::copy(if real.exists() { real } else { stand_in }, target).expect("copying a plugin");
+    }
+}

@@ -1,0 +1,1 @@
+//! Black-box tests of the built agent, a module per topic.

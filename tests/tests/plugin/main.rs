@@ -1,0 +1,3 @@
+//! Black-box tests of the built plugin. They judge by packets, exit codes and printed JSON.
+
+mod stand_ins;
