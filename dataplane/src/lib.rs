@@ -1,3 +1,4 @@
 //! What berth observes and changes in the kernel.
 
 pub mod finding;
+pub mod netlink;

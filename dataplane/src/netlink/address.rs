@@ -1,0 +1,82 @@
+//! Addresses.
+
+use std::net::IpAddr;
+
+use ipnetwork::IpNetwork;
+use netlink_packet_core::{DecodeError, NLM_F_DUMP, Parseable};
+use netlink_packet_route::RouteNetlinkMessage as Message;
+use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
+
+use super::{Errno, Result, RouteSocket};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Address {
+    /// The index of its link.
+    pub link: u32,
+    /// The address with its prefix.
+    pub network: IpNetwork,
+    /// Not usable yet, or ever: IPv6 has not cleared it of duplicates.
+    pub tentative: bool,
+}
+
+impl Address {
+    pub fn ip(&self) -> IpAddr {
+        self.network.ip()
+    }
+
+    pub fn is_link_local(&self) -> bool {
+        match self.ip() {
+            IpAddr::V4(address) => address.is_link_local(),
+            IpAddr::V6(address) => address.is_unicast_link_local(),
+        }
+    }
+
+    /// `None` for a family other than IP.
+    pub fn parse(payload: &[u8]) -> std::result::Result<Option<Self>, DecodeError> {
+        let message = AddressMessage::parse(payload)?;
+        let mut ip = None;
+        for attribute in &message.attributes {
+            match attribute {
+                // On a point-to-point link `Address` is the far end.
+                AddressAttribute::Local(local) => ip = Some(*local),
+                AddressAttribute::Address(address) => ip = ip.or(Some(*address)),
+                _ => {}
+            }
+        }
+        let network = ip.and_then(|ip| IpNetwork::new(ip, message.header.prefix_len).ok());
+        Ok(network.map(|network| Self {
+            link: message.header.index,
+            network,
+            tentative: (message.header.flags).contains(AddressHeaderFlags::Tentative),
+        }))
+    }
+}
+
+impl RouteSocket {
+    pub fn addresses(&mut self) -> Result<Vec<Address>> {
+        self.get_addresses(AddressMessage::default())
+    }
+
+    /// The addresses of one link; none if it is gone.
+    pub fn addresses_of(&mut self, link: u32) -> Result<Vec<Address>> {
+        let mut message = AddressMessage::default();
+        message.header.index = link;
+        (self.get_addresses(message)).or_else(|error| error.or(&[Errno::ENODEV], Vec::new()))
+    }
+
+    /// The addresses in the namespace with this id, without entering it; none if it is gone.
+    pub fn addresses_in(&mut self, netns: i32) -> Result<Vec<Address>> {
+        let mut message = AddressMessage::default();
+        (message.attributes).push(AddressAttribute::TargetNetNsId(netns));
+        (self.get_addresses(message)).or_else(|error| error.or(&[Errno::EINVAL], Vec::new()))
+    }
+
+    fn get_addresses(&mut self, message: AddressMessage) -> Result<Vec<Address>> {
+        self.query(
+            "read addresses",
+            Message::GetAddress(message),
+            NLM_F_DUMP,
+            Address::parse,
+        )
+    }
+}

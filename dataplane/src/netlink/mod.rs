@@ -1,0 +1,105 @@
+//! Blocking netlink: every kernel call that berth makes is written here, once.
+
+mod address;
+mod link;
+mod route;
+mod socket;
+
+use netlink_packet_core::{Emitable, NetlinkSerializable};
+use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
+pub use nix::errno::Errno;
+use serde::{Deserialize, Serialize};
+
+pub use self::address::Address;
+pub use self::link::{Link, Peer};
+pub use self::route::{Lookup, MAIN_TABLE, Route, RouteFilter, RouteKind};
+pub use self::socket::{Error, Result};
+use self::socket::{Request, Socket};
+
+/// An IP version.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Family {
+    V4,
+    V6,
+}
+
+impl Family {
+    pub const BOTH: [Self; 2] = [Self::V4, Self::V6];
+
+    pub fn of(address: std::net::IpAddr) -> Self {
+        if address.is_ipv4() {
+            Self::V4
+        } else {
+            Self::V6
+        }
+    }
+}
+
+impl From<Family> for AddressFamily {
+    fn from(family: Family) -> Self {
+        match family {
+            Family::V4 => Self::Inet,
+            Family::V6 => Self::Inet6,
+        }
+    }
+}
+
+/// Links, addresses and routes of the namespace in which it was opened.
+pub struct RouteSocket(Socket);
+
+impl RouteSocket {
+    pub fn open() -> Result<Self> {
+        Socket::open(netlink_sys::protocols::NETLINK_ROUTE).map(Self)
+    }
+
+    /// Makes one change; `what` completes "cannot ..." in an error.
+    pub fn change(&mut self, what: &str, message: RouteNetlinkMessage, flags: u16) -> Result<()> {
+        self.0.call(what, &request(&message, flags), |_| Ok(()))?;
+        Ok(())
+    }
+
+    /// Sends a get or, with `NLM_F_DUMP`, a dump, and keeps what `parse` makes of each payload.
+    pub fn query<T>(
+        &mut self,
+        what: &str,
+        message: RouteNetlinkMessage,
+        flags: u16,
+        mut parse: impl FnMut(&[u8]) -> std::result::Result<Option<T>, netlink_packet_core::DecodeError>,
+    ) -> Result<Vec<T>> {
+        let found = self.0.call(what, &request(&message, flags), &mut parse)?;
+        Ok(found.into_iter().flatten().collect())
+    }
+}
+
+fn request(message: &RouteNetlinkMessage, flags: u16) -> Request {
+    let mut payload = vec![0; Emitable::buffer_len(message)];
+    message.emit(&mut payload);
+    let kind = NetlinkSerializable::message_type(message);
+    Request {
+        kind,
+        flags,
+        payload,
+    }
+}
+
+/// The attributes in `bytes`, as far as they are well formed.
+pub fn attributes(bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
+    netlink_packet_core::NlasIterator::new(bytes).map_while(|attribute| {
+        let attribute = attribute.ok()?;
+        let (kind, end) = (attribute.kind(), usize::from(attribute.length()));
+        let value = (attribute.into_inner()).get(netlink_packet_core::NLA_HEADER_SIZE..end)?;
+        Some((kind, value))
+    })
+}
+
+/// The value of the first attribute of this kind.
+pub fn attribute(bytes: &[u8], wanted: u16) -> Option<&[u8]> {
+    attributes(bytes).find_map(|(kind, value)| (kind == wanted).then_some(value))
+}
+
+/// A C string. Link names need not be UTF-8.
+pub fn text(bytes: &[u8]) -> String {
+    let name = bytes.split(|byte| *byte == 0).next().unwrap_or_default();
+    String::from_utf8_lossy(name).into_owned()
+}
