@@ -1,0 +1,60 @@
+# Everything but `build` and `lint` needs root and Debian 12. docs/contributing.md has the details.
+
+HOST := $(shell rustc --print host-tuple)
+export BERTH_TOOLS ?= $(CURDIR)/target/tools
+export BERTH_BIN_DIR := $(CURDIR)/target/$(HOST)/release
+
+# Always the whole workspace, so that features unify and each dependency is compiled once.
+CARGO_TEST := cargo test --locked --workspace
+IN_VM := --config 'target.$(HOST).runner="$(CURDIR)/scripts/vm"'
+# The test programs of some packages, as cargo's arguments.
+suites = $(addprefix --test=,$(basename $(notdir \
+	$(wildcard $(1:=/tests/*.rs)) $(patsubst %/main.rs,%,$(wildcard $(1:=/tests/*/main.rs))))))
+
+.PHONY: build test lint test-unit test-node test-integration test-vm demo bench
+.NOTPARALLEL:
+
+build:
+	cargo build --locked --release
+	mkdir -p target/release
+	ln -sf ../$(HOST)/release/berth ../$(HOST)/release/berth-agent target/release/
+
+test: lint test-unit test-node test-integration test-vm
+
+lint:
+	scripts/tools base
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- --deny warnings
+	scripts/with-tools shellcheck .ci/run scripts/* $$(find install -name '*.sh')
+
+test-unit:
+	scripts/tools base cni
+	$(CARGO_TEST) --lib --bins $(call suites,conflist dataplane cni-plugin node-agent)
+
+# These mostly wait, so more of them run at once than there are cores.
+test-node: build
+	scripts/tools base cni
+	$(CARGO_TEST) $(call suites,tests) -- --test-threads=4
+
+test-integration: build
+	scripts/tools base cni containerd kubernetes
+ifneq ($(call suites,integration),)
+	skip=$$(test -e "$(BERTH_TOOLS)/kubernetes.done" || echo --skip=kubernetes); \
+	$(CARGO_TEST) $(call suites,integration) -- $$skip && \
+	{ test -z "$$skip" || echo 'SKIPPED: the Kubernetes tests. Put micromamba on PATH to run them.'; }
+endif
+
+test-vm: build
+	scripts/tools base cni vm
+	$(CARGO_TEST) $(IN_VM) --test=plugin -- --include-ignored --skip=stand_ins:: --skip=not_emulated
+	$(CARGO_TEST) $(IN_VM) --test=agent -- --ignored in_vm
+
+demo: build
+	scripts/tools base cni containerd
+	cargo build --locked --workspace --bin demo
+	target/$(HOST)/debug/demo $(ARGS)
+
+bench: build
+	scripts/tools base cni
+	cargo build --locked --workspace --bin bench
+	target/$(HOST)/debug/bench $(ARGS)
