@@ -1,0 +1,109 @@
+//! Changes to the links, addresses, routes and rules of the caller's network namespace.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::AsFd;
+
+use netlink_packet_core::{NetlinkBuffer, NlasIterator, parse_u32};
+use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
+use nix::libc;
+use nix::poll::{PollFd, PollFlags};
+
+const GROUPS: [u32; 7] = [
+    libc::RTNLGRP_LINK,
+    libc::RTNLGRP_IPV4_IFADDR,
+    libc::RTNLGRP_IPV6_IFADDR,
+    libc::RTNLGRP_IPV4_ROUTE,
+    libc::RTNLGRP_IPV6_ROUTE,
+    libc::RTNLGRP_IPV4_RULE,
+    libc::RTNLGRP_IPV6_RULE,
+];
+
+/// Reads per drain, so that a storm cannot keep the caller here.
+const MAX_READS: usize = 1024;
+/// Only the start of a notification is read; the kernel discards the rest.
+const READ_BYTES: usize = 8192;
+/// Where `ifinfomsg` and `ifaddrmsg` both hold the link's index.
+const INDEX: std::ops::Range<usize> = 4..8;
+const RTMSG_BYTES: usize = 12;
+
+/// Where to look again. Links are given by index.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Change {
+    Link(u32),
+    Address(u32),
+    /// A route out of this link; `None` for a blackhole or several next hops.
+    Route(Option<u32>),
+    Rule,
+    /// Events were lost: anything may have changed.
+    Lost,
+}
+
+/// A subscription to rtnetlink's notifications.
+pub struct Network {
+    socket: Socket,
+}
+
+impl Network {
+    /// Subscribes. Look at the kernel after this, never only before.
+    pub fn open() -> io::Result<Self> {
+        let mut socket = Socket::new(NETLINK_ROUTE)?;
+        socket.bind_auto()?;
+        socket.set_non_blocking(true)?;
+        for group in GROUPS {
+            socket.add_membership(group)?;
+        }
+        Ok(Self { socket })
+    }
+
+    pub fn descriptor(&self) -> PollFd<'_> {
+        PollFd::new(self.socket.as_fd(), PollFlags::POLLIN)
+    }
+
+    /// Empties the queue.
+    pub fn drain(&mut self) -> Vec<Change> {
+        let mut changes = Vec::new();
+        let mut datagram = Vec::with_capacity(READ_BYTES);
+        for _ in 0..MAX_READS {
+            datagram.clear();
+            match self.socket.recv(&mut datagram, 0) {
+                Ok(_) => changes.extend(messages(&datagram)),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
+                Err(_) => changes.push(Change::Lost),
+            }
+        }
+        changes.dedup();
+        changes
+    }
+}
+
+fn messages(mut datagram: &[u8]) -> impl Iterator<Item = Change> {
+    std::iter::from_fn(move || {
+        if datagram.is_empty() {
+            return None;
+        }
+        let rest = std::mem::take(&mut datagram);
+        let Ok(message) = NetlinkBuffer::new_checked(rest) else {
+            return Some(Change::Lost);
+        };
+        let length = (message.length() as usize).next_multiple_of(4);
+        datagram = rest.get(length..).unwrap_or_default();
+        Some(change(message.message_type(), message.payload()).unwrap_or(Change::Lost))
+    })
+}
+
+fn change(kind: u16, payload: &[u8]) -> Option<Change> {
+    let index = || parse_u32(payload.get(INDEX)?).ok();
+    match kind {
+        libc::RTM_NEWLINK | libc::RTM_DELLINK => index().map(Change::Link),
+        libc::RTM_NEWADDR | libc::RTM_DELADDR => index().map(Change::Address),
+        libc::RTM_NEWROUTE | libc::RTM_DELROUTE => {
+            let link = NlasIterator::new(payload.get(RTMSG_BYTES..)?)
+                .map_while(Result::ok)
+                .find(|attribute| attribute.kind() == libc::RTA_OIF)
+                .and_then(|attribute| parse_u32(attribute.value()).ok());
+            Some(Change::Route(link))
+        }
+        libc::RTM_NEWRULE | libc::RTM_DELRULE => Some(Change::Rule),
+        _ => None,
+    }
+}

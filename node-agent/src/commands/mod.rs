@@ -1,0 +1,49 @@
+//! The command line. Each command has a file: arguments, call, render.
+
+mod run;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use tracing::Level;
+
+use crate::config::Flags;
+use crate::logging;
+use crate::output::{Format, printable};
+
+/// Keeps a node's pod networking right, whatever order things start in
+#[derive(Parser)]
+#[command(name = "berth-agent", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the agent: keep the chain, heal pods and prove source addresses
+    Run,
+}
+
+pub fn main() -> ExitCode {
+    let Cli { command, flags } = Cli::parse();
+    let usual = match command {
+        Command::Run => Level::INFO,
+        _ => Level::WARN,
+    };
+    logging::start(flags.log_format.unwrap_or(flags.output), flags.log_level.unwrap_or(usual));
+    let outcome = match command {
+        Command::Run => run::run(&flags),
+    };
+    outcome.unwrap_or_else(|error| {
+        let message = format!("{error:#}");
+        eprintln!("berth-agent: {}", printable(&message));
+        if flags.output == Format::Json {
+            // The message is on stderr already, should stdout be broken too.
+            let _ = Format::Json.print(&serde_json::json!({ "error": message }));
+        }
+        ExitCode::FAILURE
+    })
+}

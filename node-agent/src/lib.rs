@@ -1,0 +1,11 @@
+//! The node agent: proves source addresses and keeps pod networking right.
+
+pub mod commands;
+pub mod config;
+pub mod http;
+pub mod logging;
+pub mod output;
+pub mod reconcile;
+pub mod runner;
+pub mod state;
+pub mod status;

@@ -1,0 +1,64 @@
+//! One agent, or one `install` or `uninstall`, per node.
+
+use std::fs::{self, File, TryLockError};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail};
+use berth_dataplane::STATE_DIR;
+
+/// Held until dropped, or until the process ends in any way.
+pub struct InstanceLock {
+    file: File,
+    path: PathBuf,
+}
+
+impl InstanceLock {
+    pub fn take() -> anyhow::Result<Self> {
+        let path = Path::new(STATE_DIR).join("agent.lock");
+        let context = || format!("cannot lock {} (berth-agent must run as root)", path.display());
+        loop {
+            fs::create_dir_all(STATE_DIR).with_context(context)?;
+            let mut options = File::options();
+            let file = options.create(true).append(true).mode(0o600).open(&path);
+            let file = file.with_context(context)?;
+            match file.try_lock() {
+                Ok(()) if is_at(&file, &path) => return Ok(Self { file, path }),
+                // The last holder removed the file between the open and the lock.
+                Ok(()) => {}
+                Err(TryLockError::WouldBlock) => bail!(
+                    "another berth-agent is running on this node (it holds {}); \
+                     stop it first, or change its mode",
+                    path.display()
+                ),
+                Err(TryLockError::Error(error)) => return Err(error).with_context(context),
+            }
+        }
+    }
+
+    /// Takes the lock again if someone has deleted its file.
+    pub fn renew(&mut self) -> anyhow::Result<()> {
+        if !is_at(&self.file, &self.path) {
+            *self = Self::take()?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for InstanceLock {
+    fn drop(&mut self) {
+        // A file that stays locks nothing, and the folder goes only if it is empty.
+        if is_at(&self.file, &self.path) {
+            let _ = fs::remove_file(&self.path);
+            let _ = fs::remove_dir(STATE_DIR);
+        }
+    }
+}
+
+fn is_at(file: &File, path: &Path) -> bool {
+    let identity = |metadata: fs::Metadata| (metadata.dev(), metadata.ino());
+    matches!(
+        (file.metadata().map(identity), fs::metadata(path).map(identity)),
+        (Ok(held), Ok(named)) if held == named
+    )
+}

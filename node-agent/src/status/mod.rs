@@ -1,0 +1,168 @@
+//! What the agent knows about the node. Every output renders [`Status`].
+
+mod text;
+mod timeline;
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use berth_conflist::entry::{Gate, PrimaryName};
+use berth_dataplane::finding::{Finding, Severity};
+use serde::{Deserialize, Serialize};
+
+use crate::config::{Mode, Probe};
+pub use timeline::{Event, PodRef, Timeline};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Status {
+    /// The gate would pass pods, and the chain holds berth.
+    pub ready: bool,
+    /// Why the node is not ready.
+    pub reasons: Vec<String>,
+    /// Something is wrong that holds no pod back; `findings` says what.
+    pub degraded: bool,
+    pub mode: Mode,
+    /// In remove mode: nothing of berth's is left.
+    pub removed: bool,
+    pub version: String,
+    pub boot_id: String,
+    #[serde(flatten)]
+    pub facts: Facts,
+    /// The most severe first.
+    pub findings: Vec<Finding>,
+    pub timeline: Vec<Event>,
+}
+
+/// What the reconcilers have observed. Each field has one writer, and any may read it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Facts {
+    pub primary: Primary,
+    pub paths: Vec<Path>,
+    pub chain: Chain,
+    pub pods: Pods,
+    pub ports: Vec<Port>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Primary {
+    /// `None` for a primary that berth does not know, and while there is none.
+    pub name: Option<PrimaryName>,
+    /// Every signal of the gate is in.
+    pub ready: bool,
+    pub waiting_for: Option<String>,
+    /// The outage has outlasted `holdSeconds`, so pods pass although the primary is not ready.
+    pub hold_expired: bool,
+    /// The links to put in `waitFor`; `None` until the primary has been seen at work.
+    pub tunnels: Option<Vec<String>>,
+}
+
+/// The way to one address of a target.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Path {
+    pub target: String,
+    /// `None` while no pod matches the target.
+    pub destination: Option<IpAddr>,
+    pub ready: bool,
+    /// The last proven source, kept while the path is broken.
+    pub source: Option<IpAddr>,
+    /// The link by which `source` was proven.
+    pub device: Option<String>,
+    pub probe: Probe,
+    /// Why the path is not ready.
+    pub reason: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Chain {
+    /// The primary's config file; `None` while no primary is configured.
+    pub source: Option<PathBuf>,
+    /// The primary that `source` names, if berth knows it.
+    pub primary: Option<PrimaryName>,
+    /// The file that the runtime loads.
+    pub file: Option<PathBuf>,
+    /// New pods get berth: the runtime's chain names it, and its binary is in place.
+    pub holds_berth: bool,
+    /// The gate settings of berth's entry, where the chain has one.
+    #[serde(skip)]
+    pub gate: Option<Gate>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Pods {
+    /// Sandboxes that berth holds a record of.
+    pub attached: usize,
+}
+
+/// A hostPort and the pod that it reaches.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Port {
+    pub protocol: String,
+    /// `None` for every local address.
+    #[serde(rename = "hostIP")]
+    pub host_ip: Option<IpAddr>,
+    pub host_port: u16,
+    /// `namespace/name`, or the container id.
+    pub pod: String,
+    #[serde(rename = "podIP")]
+    pub pod_ip: IpAddr,
+    pub container_port: u16,
+    /// The kernel holds the mapping.
+    pub ready: bool,
+}
+
+impl Status {
+    /// Judges the node. The boot id and the timeline are left for the caller.
+    pub fn judge(mode: Mode, facts: Facts, mut findings: Vec<Finding>) -> Self {
+        findings.sort_by_key(|finding| std::cmp::Reverse(finding.severity));
+        let faulty = findings.iter().any(|finding| finding.severity > Severity::Info);
+        let reasons = facts.reasons(mode);
+        Self {
+            ready: reasons.is_empty(),
+            reasons,
+            degraded: faulty,
+            mode,
+            removed: mode == Mode::Remove && !faulty && !facts.chain.holds_berth,
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            facts,
+            findings,
+            ..Self::default()
+        }
+    }
+}
+
+impl Facts {
+    fn reasons(&self, mode: Mode) -> Vec<String> {
+        let Self { primary, chain, .. } = self;
+        if mode == Mode::Remove {
+            return vec!["the agent is in remove mode".to_owned()];
+        }
+        if chain.source.is_none() {
+            return vec!["no primary CNI is configured yet".to_owned()];
+        }
+        let mut reasons = Vec::new();
+        if !primary.ready && !primary.hold_expired {
+            let awaited = primary.waiting_for.as_deref().unwrap_or("the primary CNI");
+            reasons.push(format!("waiting for {awaited}"));
+        }
+        if !chain.holds_berth {
+            reasons.push(match mode {
+                Mode::Observe => "the CNI chain does not hold berth (observe mode)".to_owned(),
+                _ => "the CNI chain does not hold berth".to_owned(),
+            });
+        }
+        reasons
+    }
+
+    /// The part whose change concerns reconcilers other than its writer.
+    pub fn shared(&self) -> impl PartialEq + use<> {
+        let tunnels = self.primary.tunnels.clone();
+        (self.chain.clone(), tunnels, self.pods.attached == 0)
+    }
+}
