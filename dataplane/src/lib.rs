@@ -2,3 +2,8 @@
 
 pub mod finding;
 pub mod netlink;
+pub mod gate;
+pub mod watch;
+
+/// Where berth keeps what lasts for one boot.
+pub const STATE_DIR: &str = "/run/berth";

@@ -38,6 +38,7 @@ pub struct Config {
     /// `None` when the key is absent, which in Kubernetes means the cluster's DNS pods.
     #[serde(deserialize_with = "targets")]
     pub targets: Option<Vec<Target>>,
+    #[serde(deserialize_with = "routes")]
     pub routes: Vec<Route>,
     /// Take hostPorts even where the primary's chain has no portmap.
     pub host_ports: bool,
@@ -103,6 +104,12 @@ fn targets<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Vec<Target>>, D
         }
     }
     Ok(targets)
+}
+
+/// Takes only what the plugin would take, since these go into its entry.
+fn routes<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Route>, D::Error> {
+    let routes = Option::<Vec<Route>>::deserialize(input)?;
+    Route::parse_list(&serde_json::json!({ "routes": routes })).map_err(de::Error::custom)
 }
 
 impl Mode {

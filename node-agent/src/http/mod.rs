@@ -6,7 +6,7 @@ mod metrics;
 use std::sync::Arc;
 
 use axum::Router;
-use axum::extract::State;
+use axum::extract::{RawQuery, State};
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
@@ -42,9 +42,10 @@ async fn healthz(State(channels): State<Channels>) -> impl IntoResponse {
     current(&channels).map(|_| "ok\n")
 }
 
-async fn readyz(State(channels): State<Channels>) -> impl IntoResponse {
+/// `?rollout` asks about the agent in its mode, in which the node may never be ready.
+async fn readyz(State(channels): State<Channels>, RawQuery(query): RawQuery) -> impl IntoResponse {
     current(&channels).map(|status| {
-        if status.ready {
+        if status.ready || (query.as_deref() == Some("rollout") && status.is_settled()) {
             return (StatusCode::OK, "ok\n".to_owned());
         }
         let lines = status.reasons.iter().map(|reason| printable(reason) + "\n");

@@ -135,6 +135,15 @@ impl Status {
             ..Self::default()
         }
     }
+
+    /// Whether the agent has done what its mode asks, so that a rollout may go on.
+    pub fn is_settled(&self) -> bool {
+        match self.mode {
+            Mode::Manage => self.ready,
+            Mode::Observe => self.facts.primary.ready,
+            Mode::Remove => self.removed,
+        }
+    }
 }
 
 impl Facts {
