@@ -62,7 +62,9 @@ pub fn table<const N: usize>(
     });
     let line = |row: &[String; N]| {
         let cells = row.iter().zip(widths);
-        let padded: String = cells.map(|(cell, width)| format!("{cell:width$}  ")).collect();
+        let padded: String = cells
+            .map(|(cell, width)| format!("{cell:width$}  "))
+            .collect();
         format!("{}\n", padded.trim_end())
     };
     rows.iter().map(line).collect()

@@ -109,7 +109,9 @@ fn nearest(inotify: &Inotify, folder: &Path) -> io::Result<Watch> {
                     awaited: child.and_then(Path::file_name).map(ToOwned::to_owned),
                 });
             }
-            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            Err(error)
+                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) =>
+            {
                 child = Some(ancestor);
             }
             Err(error) => return Err(error),

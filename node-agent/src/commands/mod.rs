@@ -29,11 +29,15 @@ enum Command {
 
 pub fn main() -> ExitCode {
     let Cli { command, flags } = Cli::parse();
-    let usual = match command {
-        Command::Run => Level::INFO,
-        _ => Level::WARN,
+    let usual = if matches!(command, Command::Run) {
+        Level::INFO
+    } else {
+        Level::WARN
     };
-    logging::start(flags.log_format.unwrap_or(flags.output), flags.log_level.unwrap_or(usual));
+    logging::start(
+        flags.log_format.unwrap_or(flags.output),
+        flags.log_level.unwrap_or(usual),
+    );
     let outcome = match command {
         Command::Run => run::run(&flags),
     };

@@ -17,7 +17,9 @@ use crate::runner::Runner;
 const GRACE: Duration = Duration::from_secs(2);
 
 pub fn run(flags: &Flags) -> anyhow::Result<ExitCode> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
     let outcome = runtime.block_on(serve(flags));
     runtime.shutdown_background();
     outcome.map(|()| ExitCode::SUCCESS)
@@ -35,7 +37,9 @@ async fn serve(flags: &Flags) -> anyhow::Result<()> {
     tokio::spawn(http::serve(listener, channels.clone()));
 
     let (ended, mut outcome) = oneshot::channel();
-    thread::Builder::new().name("runner".to_owned()).spawn(move || ended.send(runner.run()))?;
+    thread::Builder::new()
+        .name("runner".to_owned())
+        .spawn(move || ended.send(runner.run()))?;
     tokio::select! {
         outcome = &mut outcome => return outcome.context("the loop ended unexpectedly")?,
         _ = terminate.recv() => {}

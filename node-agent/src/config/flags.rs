@@ -21,15 +21,31 @@ pub struct Flags {
     pub cni_bin_dir: Option<PathBuf>,
 
     /// Where the runtime caches CNI results
-    #[arg(long, global = true, value_name = "DIR", default_value = "/var/lib/cni")]
+    #[arg(
+        long,
+        global = true,
+        value_name = "DIR",
+        default_value = "/var/lib/cni"
+    )]
     pub cni_cache_dir: PathBuf,
 
     /// The agent's HTTP address
-    #[arg(long, global = true, value_name = "IP:PORT", default_value = "127.0.0.1:19780")]
+    #[arg(
+        long,
+        global = true,
+        value_name = "IP:PORT",
+        default_value = "127.0.0.1:19780"
+    )]
     pub listen: SocketAddr,
 
     /// How to print the report
-    #[arg(long, short, global = true, value_name = "FORMAT", default_value = "text")]
+    #[arg(
+        long,
+        short,
+        global = true,
+        value_name = "FORMAT",
+        default_value = "text"
+    )]
     pub output: Format,
 
     /// How to write logs [default: as --output]

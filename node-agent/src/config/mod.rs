@@ -55,7 +55,10 @@ pub enum Error {
 impl Config {
     /// The settings in `file`, or the defaults without one.
     pub fn load(file: Option<&Path>) -> Result<Self, Error> {
-        file.map_or_else(|| Ok(Self::default()), |file| Self::parse(file, &read(file)?))
+        file.map_or_else(
+            || Ok(Self::default()),
+            |file| Self::parse(file, &read(file)?),
+        )
     }
 
     /// `file` only names the text's origin in an error.
@@ -64,7 +67,9 @@ impl Config {
             Ok(config) => Ok(config.unwrap_or_default()),
             Err(error) => Err(Error::Invalid {
                 file: file.to_owned(),
-                cause: error.without_snippet().render_with_formatter(&UserMessageFormatter),
+                cause: error
+                    .without_snippet()
+                    .render_with_formatter(&UserMessageFormatter),
             }),
         }
     }
@@ -78,13 +83,18 @@ pub fn read(file: &Path) -> Result<String, Error> {
             return Err(io::Error::other("not a regular file"));
         }
         let mut bytes = Vec::new();
-        File::open(file)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+        File::open(file)?
+            .take(MAX_FILE_BYTES + 1)
+            .read_to_end(&mut bytes)?;
         if bytes.len() as u64 > MAX_FILE_BYTES {
             let limit = MAX_FILE_BYTES / 1024;
-            return Err(io::Error::other(format!("larger than the limit of {limit} KiB")));
+            return Err(io::Error::other(format!(
+                "larger than the limit of {limit} KiB"
+            )));
         }
-        String::from_utf8(bytes)
-            .map_err(|error| io::Error::other(format!("not UTF-8 text ({error}); save it as UTF-8")))
+        String::from_utf8(bytes).map_err(|error| {
+            io::Error::other(format!("not UTF-8 text ({error}); save it as UTF-8"))
+        })
     };
     text().map_err(|cause| Error::Unreadable {
         file: file.to_owned(),
@@ -97,10 +107,15 @@ fn targets<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Vec<Target>>, D
     let mut names = BTreeSet::new();
     for target in targets.iter().flatten() {
         if !names.insert(&target.name) {
-            return Err(de::Error::custom(format!("two targets are named {}", target.name)));
+            return Err(de::Error::custom(format!(
+                "two targets are named {}",
+                target.name
+            )));
         }
         if names.len() > MAX_TARGETS {
-            return Err(de::Error::custom(format!("more than the limit of {MAX_TARGETS} targets")));
+            return Err(de::Error::custom(format!(
+                "more than the limit of {MAX_TARGETS} targets"
+            )));
         }
     }
     Ok(targets)

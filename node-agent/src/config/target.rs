@@ -66,7 +66,11 @@ impl TryFrom<Keys> for Target {
                 return Err(format!("target {name} needs a namespace and a selector"));
             }
             (None, Some(pods)) => Destination::Pods(pods),
-            _ => return Err(format!("target {name} needs exactly one of `address` and `pods`")),
+            _ => {
+                return Err(format!(
+                    "target {name} needs exactly one of `address` and `pods`"
+                ));
+            }
         };
         Ok(Self {
             name,

@@ -36,20 +36,47 @@ impl Metrics {
         let mode = |mode: Mode| (labels([("mode", &mode)]), usize::from(mode == status.mode));
         self.gauges("mode", "1 for the mode in force", Mode::ALL.map(mode));
         for (name, help, value) in [
-            ("ready", "The gate would pass pods and the chain holds berth", status.ready.into()),
-            ("degraded", "There is a finding of severity warning or error", status.degraded.into()),
-            ("chain_ready", "The runtime's chain holds berth", facts.chain.holds_berth.into()),
-            ("hold_expired", "Pods pass although the primary is not ready", facts.primary.hold_expired.into()),
-            ("pods", "Sandboxes that berth holds a record of", facts.pods.attached),
+            (
+                "ready",
+                "The gate would pass pods and the chain holds berth",
+                status.ready.into(),
+            ),
+            (
+                "degraded",
+                "There is a finding of severity warning or error",
+                status.degraded.into(),
+            ),
+            (
+                "chain_ready",
+                "The runtime's chain holds berth",
+                facts.chain.holds_berth.into(),
+            ),
+            (
+                "hold_expired",
+                "Pods pass although the primary is not ready",
+                facts.primary.hold_expired.into(),
+            ),
+            (
+                "pods",
+                "Sandboxes that berth holds a record of",
+                facts.pods.attached,
+            ),
             ("host_ports", "hostPort mappings", facts.ports.len()),
         ] {
             let gauge = Gauge::<u64, AtomicU64>::default();
             gauge.set(value as u64);
             self.0.register(name, help, gauge);
         }
-        let name = facts.primary.name.map_or("unknown".to_owned(), |name| name.to_string());
+        let name = facts
+            .primary
+            .name
+            .map_or("unknown".to_owned(), |name| name.to_string());
         let primary = (labels([("primary", &name)]), facts.primary.ready.into());
-        self.gauges("primary_ready", "Every signal of the primary CNI is in", [primary]);
+        self.gauges(
+            "primary_ready",
+            "Every signal of the primary CNI is in",
+            [primary],
+        );
 
         let mut findings = BTreeMap::new();
         for finding in &status.findings {
@@ -62,11 +89,18 @@ impl Metrics {
 
     fn paths(&mut self, status: &Status) {
         let paths = status.facts.paths.iter().map(|path| {
-            let destination = path.destination.map(|ip| ip.to_string()).unwrap_or_default();
+            let destination = path
+                .destination
+                .map(|ip| ip.to_string())
+                .unwrap_or_default();
             let key = labels([("target", &path.target), ("destination", &destination)]);
             (key, path.ready.into())
         });
-        self.gauges("path_ready", "The path's route, source and probe are all right", paths);
+        self.gauges(
+            "path_ready",
+            "The path's route, source and probe are all right",
+            paths,
+        );
     }
 
     fn work(&mut self, pulse: &Pulse) {
@@ -75,14 +109,27 @@ impl Metrics {
             work.map(move |(name, work)| (labels([("reconciler", name)]), value(work)))
         };
         self.counters("reconciles", "Passes run", each(|work| work.passes as f64));
-        self.counters("reconcile_failures", "Passes that failed", each(|work| work.failures as f64));
-        self.counters("reconcile_seconds", "Time spent in passes", each(|work| work.seconds));
+        self.counters(
+            "reconcile_failures",
+            "Passes that failed",
+            each(|work| work.failures as f64),
+        );
+        self.counters(
+            "reconcile_seconds",
+            "Time spent in passes",
+            each(|work| work.seconds),
+        );
         let events = pulse.events.iter();
         let events = events.map(|(reason, &count)| (labels([("reason", reason)]), count as f64));
         self.counters("events", "Events since the agent started", events);
     }
 
-    fn gauges(&mut self, name: &str, help: &str, values: impl IntoIterator<Item = (Labels, usize)>) {
+    fn gauges(
+        &mut self,
+        name: &str,
+        help: &str,
+        values: impl IntoIterator<Item = (Labels, usize)>,
+    ) {
         let family = Family::<Labels, Gauge<u64, AtomicU64>>::default();
         for (labels, value) in values {
             family.get_or_create(&labels).set(value as u64);
@@ -90,7 +137,12 @@ impl Metrics {
         self.0.register(name, help, family);
     }
 
-    fn counters(&mut self, name: &str, help: &str, values: impl IntoIterator<Item = (Labels, f64)>) {
+    fn counters(
+        &mut self,
+        name: &str,
+        help: &str,
+        values: impl IntoIterator<Item = (Labels, f64)>,
+    ) {
         let family = Family::<Labels, Counter<f64, AtomicU64>>::default();
         for (labels, value) in values {
             family.get_or_create(&labels).inc_by(value);

@@ -39,7 +39,9 @@ impl Backoff {
         if now < history.resume {
             return Err(history.resume);
         }
-        history.recent.retain(|&at| now.duration_since(at) < patience.within);
+        history
+            .recent
+            .retain(|&at| now.duration_since(at) < patience.within);
         history.recent.push_back(now);
         if !history.pause.is_zero() || history.recent.len() >= patience.repairs {
             history.pause = (history.pause * 2).clamp(FIRST_PAUSE, LONGEST_PAUSE);

@@ -16,7 +16,12 @@ pub struct InstanceLock {
 impl InstanceLock {
     pub fn take() -> anyhow::Result<Self> {
         let path = Path::new(STATE_DIR).join("agent.lock");
-        let context = || format!("cannot lock {} (berth-agent must run as root)", path.display());
+        let context = || {
+            format!(
+                "cannot lock {} (berth-agent must run as root)",
+                path.display()
+            )
+        };
         loop {
             fs::create_dir_all(STATE_DIR).with_context(context)?;
             let mut options = File::options();

@@ -74,7 +74,12 @@ enum Source {
 
 impl Runner {
     pub fn new(flags: &Flags) -> anyhow::Result<(Self, Channels)> {
-        let (config_file, config) = flags.config.as_deref().map(ConfigFile::open).transpose()?.unzip();
+        let (config_file, config) = flags
+            .config
+            .as_deref()
+            .map(ConfigFile::open)
+            .transpose()?
+            .unzip();
         let config = config.unwrap_or_default();
         let starting = Status {
             reasons: vec!["the agent is starting".to_owned()],
@@ -112,7 +117,8 @@ impl Runner {
             let ran = node.run_due();
             for &index in &ran {
                 let slot = &mut node.slots[index];
-                slot.schedule.watch(&slot.reconciler.folders(), Instant::now());
+                slot.schedule
+                    .watch(&slot.reconciler.folders(), Instant::now());
             }
             if kept_up || heard || !ran.is_empty() {
                 let own = self.own_findings(&node);
@@ -140,7 +146,8 @@ impl Runner {
         self.upkeep.watch(&file.folders(), now);
         if let Some(config) = file.reload().filter(|config| *config != *node.config) {
             node.config = Arc::new(config);
-            node.events.push(Event::normal("ConfigReloaded", "a new config is in force"));
+            node.events
+                .push(Event::normal("ConfigReloaded", "a new config is in force"));
             node.wake(Cause::Config);
             self.ends.config.send_replace(Arc::clone(&node.config));
         }
@@ -163,9 +170,14 @@ impl Runner {
     }
 
     fn own_findings(&self, node: &Node) -> Vec<Finding> {
-        let refusal = self.config_file.as_ref().and_then(|file| file.refusal.clone());
+        let refusal = self
+            .config_file
+            .as_ref()
+            .and_then(|file| file.refusal.clone());
         let schedules = node.slots.iter().map(|slot| &slot.schedule);
-        let unwatched = schedules.chain([&self.upkeep]).find_map(|each| each.unwatched.clone());
+        let unwatched = schedules
+            .chain([&self.upkeep])
+            .find_map(|each| each.unwatched.clone());
         refusal.into_iter().chain(unwatched).collect()
     }
 
@@ -174,7 +186,12 @@ impl Runner {
             (Source::Tasks, self.ends.descriptor()),
             (Source::Network, self.network.descriptor()),
         ];
-        polled.extend(self.upkeep.folders.descriptor().map(|fd| (Source::ConfigFile, fd)));
+        polled.extend(
+            self.upkeep
+                .folders
+                .descriptor()
+                .map(|fd| (Source::ConfigFile, fd)),
+        );
         let mut due = self.upkeep.due();
         for (index, slot) in node.slots.iter().enumerate() {
             due = due.min(slot.schedule.due());
@@ -184,7 +201,10 @@ impl Runner {
             polled.extend(monitors.map(|fd| (Source::Monitor(index), fd)));
         }
         let (sources, mut descriptors): (Vec<Source>, Vec<PollFd<'_>>) = polled.into_iter().unzip();
-        watch::sleep(&mut descriptors, due.saturating_duration_since(Instant::now()))?;
+        watch::sleep(
+            &mut descriptors,
+            due.saturating_duration_since(Instant::now()),
+        )?;
         let mut ready: Vec<Source> = std::iter::zip(sources, &descriptors)
             .filter_map(|(source, descriptor)| watch::is_ready(descriptor).then_some(source))
             .collect();
@@ -203,7 +223,9 @@ impl Runner {
                     }
                 }
             }
-            Source::ConfigFile if self.upkeep.folders.drain() => self.upkeep.wake(Cause::Files, now),
+            Source::ConfigFile if self.upkeep.folders.drain() => {
+                self.upkeep.wake(Cause::Files, now)
+            }
             Source::Folders(index) if node.slots[index].schedule.folders.drain() => {
                 node.slots[index].schedule.wake(Cause::Files, now);
             }

@@ -33,7 +33,10 @@ impl Publisher {
         let mut status = node.status(own);
         let mut events = std::mem::take(&mut node.events);
         if self.started && status.mode != earlier.mode {
-            events.push(Event::normal("ModeChanged", format!("the mode is now {}", status.mode)));
+            events.push(Event::normal(
+                "ModeChanged",
+                format!("the mode is now {}", status.mode),
+            ));
         }
         if status.reasons != earlier.reasons {
             let event = readiness(&status, earlier.ready);

@@ -46,7 +46,10 @@ impl Schedule {
     }
 
     pub fn due(&self) -> Instant {
-        [self.woken, self.timer].into_iter().flatten().fold(self.resync, Instant::min)
+        [self.woken, self.timer]
+            .into_iter()
+            .flatten()
+            .fold(self.resync, Instant::min)
     }
 
     pub fn is_woken_by(&self, cause: Cause) -> bool {

@@ -121,7 +121,9 @@ impl Status {
     /// Judges the node. The boot id and the timeline are left for the caller.
     pub fn judge(mode: Mode, facts: Facts, mut findings: Vec<Finding>) -> Self {
         findings.sort_by_key(|finding| std::cmp::Reverse(finding.severity));
-        let faulty = findings.iter().any(|finding| finding.severity > Severity::Info);
+        let faulty = findings
+            .iter()
+            .any(|finding| finding.severity > Severity::Info);
         let reasons = facts.reasons(mode);
         Self {
             ready: reasons.is_empty(),

@@ -34,14 +34,23 @@ impl Display for Status {
         }
         if !facts.ports.is_empty() {
             let rows = facts.ports.iter().take(MAX_PORT_ROWS).map(port);
-            write!(f, "\n{}", table(["HOST PORT", "POD", "POD PORT", "STATE"], rows))?;
+            write!(
+                f,
+                "\n{}",
+                table(["HOST PORT", "POD", "POD PORT", "STATE"], rows)
+            )?;
             if let more @ 1.. = facts.ports.len().saturating_sub(MAX_PORT_ROWS) {
                 writeln!(f, "and {more} more; --output json lists them")?;
             }
         }
         for finding in &self.findings {
             let summary = printable(&finding.to_string());
-            writeln!(f, "\n{:?} [{}] {summary}", finding.severity, printable(&finding.code))?;
+            writeln!(
+                f,
+                "\n{:?} [{}] {summary}",
+                finding.severity,
+                printable(&finding.code)
+            )?;
             writeln!(f, "  Remedy: {}", printable(&finding.remedy))?;
         }
         if !self.timeline.is_empty() {
@@ -102,7 +111,11 @@ fn port(port: &Port) -> [String; 4] {
 
 fn event(event: &Event) -> [String; 3] {
     let seconds = Duration::from_millis(event.since_boot_ms).as_secs_f64();
-    [format!("{seconds:.3}s"), event.reason.clone(), event.message.clone()]
+    [
+        format!("{seconds:.3}s"),
+        event.reason.clone(),
+        event.message.clone(),
+    ]
 }
 
 fn or_dash(value: Option<impl Display>) -> String {
