@@ -1,8 +1,8 @@
 //! What berth observes and changes in the kernel.
 
 pub mod finding;
-pub mod netlink;
 pub mod gate;
+pub mod netlink;
 pub mod watch;
 
 /// Where berth keeps what lasts for one boot.
