@@ -2,6 +2,7 @@
 
 pub mod commands;
 pub mod config;
+pub mod firewall;
 pub mod http;
 pub mod logging;
 pub mod output;

@@ -71,6 +71,18 @@ impl RouteSocket {
         (self.get_addresses(message)).or_else(|error| error.or(&[Errno::EINVAL], Vec::new()))
     }
 
+    /// Succeeds if the address is gone already.
+    pub fn delete_address(&mut self, address: &Address) -> Result<()> {
+        let mut message = AddressMessage::default();
+        message.header.family = super::Family::of(address.ip()).into();
+        message.header.prefix_len = address.network.prefix();
+        message.header.index = address.link;
+        (message.attributes).push(AddressAttribute::Local(address.ip()));
+        let what = format!("delete the address {}", address.network);
+        (self.change(&what, Message::DelAddress(message), 0))
+            .or_else(|error| error.or(&[Errno::EADDRNOTAVAIL, Errno::ENODEV], ()))
+    }
+
     fn get_addresses(&mut self, message: AddressMessage) -> Result<Vec<Address>> {
         self.query(
             "read addresses",

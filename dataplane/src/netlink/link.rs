@@ -100,6 +100,16 @@ impl RouteSocket {
         self.change(&what, Message::SetLink(message), 0)
     }
 
+    /// Succeeds if the link is gone already.
+    pub fn delete_link(&mut self, link: &Link) -> Result<()> {
+        if link.kind == "openvswitch" {
+            return super::openvswitch::delete_datapath(&link.name);
+        }
+        let message = Message::DelLink(by_index(link.index));
+        (self.change(&format!("delete the link {}", link.name), message, 0))
+            .or_else(|error| error.or(&[Errno::ENODEV], ()))
+    }
+
     fn get_link(&mut self, message: LinkMessage) -> Result<Option<Link>> {
         match self.get_links(message, 0) {
             Ok(mut links) => Ok(links.pop()),

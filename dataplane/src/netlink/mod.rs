@@ -1,7 +1,10 @@
 //! Blocking netlink: every kernel call that berth makes is written here, once.
 
 mod address;
+mod inventory;
 mod link;
+mod openvswitch;
+mod policy;
 mod route;
 mod socket;
 
@@ -11,7 +14,9 @@ pub use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 
 pub use self::address::Address;
+pub use self::inventory::Inventory;
 pub use self::link::{Link, Peer};
+pub use self::policy::PolicyRule;
 pub use self::route::{Lookup, MAIN_TABLE, Route, RouteFilter, RouteKind};
 pub use self::socket::{Error, Result};
 use self::socket::{Request, Socket};
@@ -81,6 +86,16 @@ fn request(message: &RouteNetlinkMessage, flags: u16) -> Request {
         flags,
         payload,
     }
+}
+
+/// A fixed header followed by flat attributes.
+fn encode(header: &[u8], fields: &[(u16, &[u8])]) -> Vec<u8> {
+    let field =
+        |(kind, value): &(u16, &[u8])| netlink_packet_core::DefaultNla::new(*kind, value.to_vec());
+    let fields: Vec<_> = fields.iter().map(field).collect();
+    let mut encoded = vec![0; fields.as_slice().buffer_len()];
+    fields.as_slice().emit(&mut encoded);
+    [header, &encoded].concat()
 }
 
 /// The attributes in `bytes`, as far as they are well formed.

@@ -1,1 +1,3 @@
 //! Black-box tests of the built agent, a module per topic.
+
+mod firewall;
