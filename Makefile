@@ -11,13 +11,23 @@ IN_VM := --config 'target.$(HOST).runner="$(CURDIR)/scripts/vm"'
 suites = $(addprefix --test=,$(basename $(notdir \
 	$(wildcard $(1:=/tests/*.rs)) $(patsubst %/main.rs,%,$(wildcard $(1:=/tests/*/main.rs))))))
 
-.PHONY: build test lint test-unit test-node test-integration test-vm demo bench
+.PHONY: build test lint test-unit test-node test-integration test-vm demo bench image dist manifest
 .NOTPARALLEL:
 
 build:
 	cargo build --locked --release
 	mkdir -p target/release
 	ln -sf ../$(HOST)/release/berth ../$(HOST)/release/berth-agent target/release/
+
+image: build
+	install/image/build.sh $(BERTH_BIN_DIR) target/berth-image.tar
+
+dist: build
+	install/dist.sh $(BERTH_BIN_DIR) dist
+
+manifest:
+	install/render.sh >install/berth.yaml.tmp
+	mv install/berth.yaml.tmp install/berth.yaml
 
 test: lint test-unit test-node test-integration test-vm
 

@@ -182,18 +182,16 @@ spec:
             - --cni-conf-dir=/etc/cni/net.d
             - --cni-bin-dir=/opt/cni/bin
             - --cni-cache-dir=/var/lib/cni
+            - --log-level=info
+            - --log-format=text
           env:
-            - name: NODE_NAME
+            - name: BERTH_NODE_NAME
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
             # In the environment, so that `kubectl exec ... berth-agent status` finds the agent too.
             - name: BERTH_LISTEN
               value: "127.0.0.1:19780"
-            - name: BERTH_LOG
-              value: info
-            - name: BERTH_LOG_FORMAT
-              value: text
           ports:
             - name: http
               containerPort: 19780
@@ -202,8 +200,9 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6
+          # Ready when the node is as its mode asks: managed, observed or handed back.
           readinessProbe:
-            httpGet: {host: "127.0.0.1", port: http, path: /readyz}
+            httpGet: {host: "127.0.0.1", port: http, path: "/readyz?rollout"}
             periodSeconds: 5
             timeoutSeconds: 3
             failureThreshold: 2

@@ -4,6 +4,7 @@ pub mod commands;
 pub mod config;
 pub mod firewall;
 pub mod http;
+pub mod kube;
 pub mod logging;
 pub mod output;
 pub mod reconcile;

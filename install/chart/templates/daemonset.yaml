@@ -45,18 +45,16 @@ spec:
             - --cni-conf-dir={{ $paths.cniConf }}
             - --cni-bin-dir={{ $paths.cniBin }}
             - --cni-cache-dir={{ $paths.cniCache }}
+            - --log-level={{ .Values.log.level }}
+            - --log-format={{ .Values.log.format }}
           env:
-            - name: NODE_NAME
+            - name: BERTH_NODE_NAME
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
             # In the environment, so that `kubectl exec ... berth-agent status` finds the agent too.
             - name: BERTH_LISTEN
               value: {{ printf (ternary "[%s]:%d" "%s:%d" (contains ":" $address)) $address (int .Values.listen.port) | quote }}
-            - name: BERTH_LOG
-              value: {{ .Values.log.level }}
-            - name: BERTH_LOG_FORMAT
-              value: {{ .Values.log.format }}
             {{- with include "berth.apiServerEnv" . }}
             {{- . | nindent 12 }}
             {{- end }}
@@ -68,8 +66,9 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6
+          # Ready when the node is as its mode asks: managed, observed or handed back.
           readinessProbe:
-            httpGet: {host: {{ $loopback | quote }}, port: http, path: /readyz}
+            httpGet: {host: {{ $loopback | quote }}, port: http, path: "/readyz?rollout"}
             periodSeconds: 5
             timeoutSeconds: 3
             failureThreshold: 2

@@ -19,7 +19,7 @@ rules:
   # Setting the mode label, then taking berth's label, annotations, condition and taint off each Node.
   - apiGroups: [""]
     resources: [nodes]
-    verbs: [list, patch]
+    verbs: [get, list, patch]
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]

@@ -1,5 +1,6 @@
 //! The command line. Each command has a file: arguments, call, render.
 
+pub mod cluster;
 mod run;
 
 use std::process::ExitCode;
@@ -24,12 +25,12 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Run the agent: keep the chain, heal pods and prove source addresses
-    Run,
+    Run(run::Args),
 }
 
 pub fn main() -> ExitCode {
     let Cli { command, flags } = Cli::parse();
-    let usual = if matches!(command, Command::Run) {
+    let usual = if matches!(command, Command::Run(_)) {
         Level::INFO
     } else {
         Level::WARN
@@ -39,7 +40,7 @@ pub fn main() -> ExitCode {
         flags.log_level.unwrap_or(usual),
     );
     let outcome = match command {
-        Command::Run => run::run(&flags),
+        Command::Run(args) => run::run(&args, &flags),
     };
     outcome.unwrap_or_else(|error| {
         let message = format!("{error:#}");

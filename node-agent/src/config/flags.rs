@@ -33,6 +33,7 @@ pub struct Flags {
     #[arg(
         long,
         global = true,
+        env = "BERTH_LISTEN",
         value_name = "IP:PORT",
         default_value = "127.0.0.1:19780"
     )]

@@ -42,6 +42,8 @@ pub struct Config {
     pub routes: Vec<Route>,
     /// Take hostPorts even where the primary's chain has no portmap.
     pub host_ports: bool,
+    /// The key of the taint to remove from a ready Node; `None` for the default, empty for none.
+    pub startup_taint: Option<String>,
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -13,6 +13,9 @@ use serde::{Deserialize, Serialize};
 use crate::config::{Mode, Probe};
 pub use timeline::{Event, PodRef, Timeline};
 
+/// The code of the finding that the agent observes only because it has not read its Node yet.
+pub const MODE_UNKNOWN: &str = "mode-unknown";
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Status {
@@ -138,11 +141,22 @@ impl Status {
         }
     }
 
+    /// False for the status that stands in until the first pass ends.
+    pub fn is_judged(&self) -> bool {
+        !self.version.is_empty()
+    }
+
     /// Whether the agent has done what its mode asks, so that a rollout may go on.
     pub fn is_settled(&self) -> bool {
         match self.mode {
             Mode::Manage => self.ready,
-            Mode::Observe => self.facts.primary.ready,
+            Mode::Observe => {
+                let unasked = self
+                    .findings
+                    .iter()
+                    .any(|finding| finding.code == MODE_UNKNOWN);
+                self.facts.primary.ready && !unasked
+            }
             Mode::Remove => self.removed,
         }
     }
