@@ -3,6 +3,7 @@
 pub mod commands;
 pub mod config;
 pub mod firewall;
+pub mod host;
 pub mod http;
 pub mod kube;
 pub mod logging;

@@ -1,7 +1,9 @@
 //! The command line. Each command has a file: arguments, call, render.
 
 pub mod cluster;
+mod install;
 mod run;
+mod uninstall;
 
 use std::process::ExitCode;
 
@@ -26,6 +28,10 @@ struct Cli {
 enum Command {
     /// Run the agent: keep the chain, heal pods and prove source addresses
     Run(run::Args),
+    /// Put berth's binary in place, join the chain and adopt running pods, once
+    Install(install::Args),
+    /// Hand running pods back to portmap, and remove everything that berth added
+    Uninstall,
 }
 
 pub fn main() -> ExitCode {
@@ -41,6 +47,8 @@ pub fn main() -> ExitCode {
     );
     let outcome = match command {
         Command::Run(args) => run::run(&args, &flags),
+        Command::Install(args) => install::run(&args, &flags),
+        Command::Uninstall => uninstall::run(&flags),
     };
     outcome.unwrap_or_else(|error| {
         let message = format!("{error:#}");

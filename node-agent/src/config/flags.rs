@@ -29,6 +29,10 @@ pub struct Flags {
     )]
     pub cni_cache_dir: PathBuf,
 
+    /// Where the host's CNI folders are mounted [default: /host if --cni-conf-dir is there, else /]
+    #[arg(long, global = true, value_name = "DIR")]
+    pub host_root: Option<PathBuf>,
+
     /// The agent's HTTP address
     #[arg(
         long,

@@ -1,6 +1,7 @@
 //! The reconcilers, and what the runner gives and asks of each.
 
 mod backoff;
+pub mod chain;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -17,7 +18,7 @@ pub use backoff::{Backoff, Patience};
 
 /// Every reconciler, in the order in which they run.
 pub fn all(_flags: &Flags) -> anyhow::Result<Vec<Box<dyn Reconciler>>> {
-    Ok(vec![])
+    Ok(vec![Box::new(chain::Chain::new()?)])
 }
 
 /// Keeps one part of the node right. A pass observes afresh; causes only say where to look.

@@ -14,8 +14,11 @@ pub struct InstanceLock {
 }
 
 impl InstanceLock {
+    /// Its name in the state folder.
+    pub const FILE: &str = "agent.lock";
+
     pub fn take() -> anyhow::Result<Self> {
-        let path = Path::new(STATE_DIR).join("agent.lock");
+        let path = Path::new(STATE_DIR).join(Self::FILE);
         let context = || {
             format!(
                 "cannot lock {} (berth-agent must run as root)",

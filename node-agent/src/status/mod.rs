@@ -6,6 +6,7 @@ mod timeline;
 use std::net::IpAddr;
 use std::path::PathBuf;
 
+use berth_conflist::chain::Active;
 use berth_conflist::entry::{Gate, PrimaryName};
 use berth_dataplane::finding::{Finding, Severity};
 use serde::{Deserialize, Serialize};
@@ -93,6 +94,11 @@ pub struct Chain {
     /// The gate settings of berth's entry, where the chain has one.
     #[serde(skip)]
     pub gate: Option<Gate>,
+    /// The chain that the next pod would get.
+    #[serde(skip)]
+    pub active: Option<Active>,
+    /// In observe mode: what manage mode would change in the config folder.
+    pub diff: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -43,6 +43,11 @@ impl Display for Status {
                 writeln!(f, "and {more} more; --output json lists them")?;
             }
         }
+        if let Some(diff) = &facts.chain.diff {
+            writeln!(f)?;
+            diff.lines()
+                .try_for_each(|line| writeln!(f, "{}", printable(line)))?;
+        }
         for finding in &self.findings {
             let summary = printable(&finding.to_string());
             writeln!(

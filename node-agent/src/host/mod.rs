@@ -1,0 +1,3 @@
+//! What the agent finds out about its host.
+
+pub mod folders;
