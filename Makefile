@@ -48,11 +48,9 @@ test-node: build
 
 test-integration: build
 	scripts/tools base cni containerd kubernetes
-ifneq ($(call suites,integration),)
-	skip=$$(test -e "$(BERTH_TOOLS)/kubernetes.done" || echo --skip=kubernetes); \
-	$(CARGO_TEST) $(call suites,integration) -- $$skip && \
-	{ test -z "$$skip" || echo 'SKIPPED: the Kubernetes tests. Put micromamba on PATH to run them.'; }
-endif
+	$(CARGO_TEST) $(filter-out --test=cluster,$(call suites,integration))
+	if test -e "$(BERTH_TOOLS)/kubernetes.done"; then $(CARGO_TEST) --test=cluster; \
+	else echo 'SKIPPED: the Kubernetes tests. Put micromamba on PATH to run them.'; fi
 
 test-vm: build
 	scripts/tools base cni vm
@@ -61,7 +59,7 @@ test-vm: build
 
 demo: build
 	scripts/tools base cni containerd
-	cargo build --locked --workspace --bin demo
+	cargo build --locked --workspace --bin demo --bin lab-pod
 	target/$(HOST)/debug/demo $(ARGS)
 
 bench: build

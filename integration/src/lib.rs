@@ -1,1 +1,21 @@
 //! berth under containerd, Kubernetes and a VM; the demo and the benchmark.
+
+pub mod containerd;
+mod image;
+pub mod kubernetes;
+pub mod load;
+pub mod machine;
+pub mod primary;
+pub mod workload;
+
+use std::time::Duration;
+
+pub use containerd::{Containerd, CriPod, Release};
+pub use kubernetes::{ControlPlane, Kubernetes, Proxy, Worker};
+pub use load::Endpoint;
+pub use machine::{Lan, Machine};
+pub use primary::{Primary, Replayed};
+pub use workload::Workload;
+
+/// For something that waits on containerd or Kubernetes, on a busy machine.
+pub const SLOW: Duration = Duration::from_secs(180);

@@ -1,0 +1,3 @@
+//! berth under real containerd, with no Kubernetes.
+
+mod lab;
