@@ -2,7 +2,9 @@
 
 pub mod finding;
 pub mod gate;
+pub mod http;
 pub mod netlink;
+pub mod primary;
 pub mod watch;
 
 /// Where berth keeps what lasts for one boot.

@@ -3,7 +3,7 @@
 use netlink_packet_core::{DecodeError, NLM_F_DUMP};
 use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_packet_route::link::{
-    LinkAttribute, LinkExtentMask, LinkFlags, LinkHeader, LinkMessage,
+    InfoKind, LinkAttribute, LinkExtentMask, LinkFlags, LinkHeader, LinkInfo, LinkMessage,
 };
 use nix::libc::{
     IFLA_ADDRESS, IFLA_IFNAME, IFLA_INFO_DATA, IFLA_INFO_KIND, IFLA_LINK, IFLA_LINK_NETNSID,
@@ -77,6 +77,16 @@ impl Link {
 impl RouteSocket {
     pub fn links(&mut self) -> Result<Vec<Link>> {
         self.get_links(LinkMessage::default(), NLM_F_DUMP)
+    }
+
+    /// The kernel does the filtering, if that kind's module is loaded.
+    pub fn links_of_kind(&mut self, kind: &str) -> Result<Vec<Link>> {
+        let mut message = LinkMessage::default();
+        let info = LinkInfo::Kind(InfoKind::Other(kind.to_owned()));
+        (message.attributes).push(LinkAttribute::LinkInfo(vec![info]));
+        let mut links = self.get_links(message, NLM_F_DUMP)?;
+        links.retain(|link| link.kind == kind);
+        Ok(links)
     }
 
     pub fn link(&mut self, index: u32) -> Result<Option<Link>> {

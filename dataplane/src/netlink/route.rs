@@ -47,6 +47,7 @@ pub struct Route {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct RouteFilter {
     pub family: Option<Family>,
+    pub kind: Option<RouteKind>,
     pub table: Option<u32>,
     pub protocol: Option<u8>,
     pub link: Option<u32>,
@@ -209,6 +210,7 @@ impl RouteSocket {
             }
             let mut message = RouteMessage::default();
             message.header.address_family = family.into();
+            message.header.kind = filter.kind.unwrap_or(RouteKind::Unspec);
             message.header.protocol = filter.protocol.unwrap_or(0).into();
             (message.attributes).extend(filter.table.map(RouteAttribute::Table));
             (message.attributes).extend(filter.link.map(RouteAttribute::Oif));

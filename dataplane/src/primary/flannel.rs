@@ -1,0 +1,68 @@
+//! flannel, and Canal, which is Calico's veths over flannel's routes.
+
+use std::path::Path;
+
+use berth_conflist::entry::PrimaryName;
+use berth_conflist::file;
+use ipnetwork::IpNetwork;
+use nix::libc::RTPROT_BOOT;
+
+use super::{Primary, Signal};
+
+/// flanneld writes this once its link and its netfilter rules are in.
+pub const SUBNET_ENV: &str = "/run/flannel/subnet.env";
+
+pub const FLANNEL: Primary = Primary {
+    name: PrimaryName::Flannel,
+    tunnels: &[
+        "flannel.1",
+        "flannel-v6.1",
+        "flannel-wg",
+        "flannel-wg-v6",
+        "flannel.ipip",
+    ],
+    numbered_tunnels: &["flannel.", "flannel-v6."],
+    signal: Signal::Lease,
+    direct_protocols: &[RTPROT_BOOT],
+    pod_links: &["cni0"],
+    overlays: &[],
+};
+
+pub const CANAL: Primary = Primary {
+    name: PrimaryName::Canal,
+    pod_links: &["cali"],
+    ..FLANNEL
+};
+
+/// What `subnet.env` says, in both families.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Lease {
+    /// The cluster's pod networks.
+    pub networks: Vec<IpNetwork>,
+    /// This node's share of them.
+    pub subnets: Vec<IpNetwork>,
+}
+
+impl Lease {
+    /// Empty while flannel has written none.
+    pub fn read() -> Self {
+        Self::parse(&file::read_text(Path::new(SUBNET_ENV)).unwrap_or_default())
+    }
+
+    pub fn parse(text: &str) -> Self {
+        let mut lease = Self::default();
+        for (key, value) in text.lines().filter_map(|line| line.split_once('=')) {
+            let list = match key.trim() {
+                "FLANNEL_NETWORK" | "FLANNEL_IPV6_NETWORK" => &mut lease.networks,
+                "FLANNEL_SUBNET" | "FLANNEL_IPV6_SUBNET" => &mut lease.subnets,
+                _ => continue,
+            };
+            list.extend(
+                value
+                    .split(',')
+                    .filter_map(|cidr| cidr.trim().parse::<IpNetwork>().ok()),
+            );
+        }
+        lease
+    }
+}

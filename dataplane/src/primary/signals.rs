@@ -1,0 +1,204 @@
+//! The gate's signals: observing them, and the pure decision that the plugin and the agent share.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::path::Path;
+
+use berth_conflist::entry::{Gate, PrimaryName};
+use nix::libc::RTPROT_KERNEL;
+
+use super::{Primary, SUBNET_ENV, Signal, calico};
+use crate::netlink::{Link, Result, RouteFilter, RouteSocket};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct LinkState {
+    pub name: String,
+    pub index: u32,
+    pub up: bool,
+    /// Those that can be a source: neither link-local nor tentative.
+    pub addresses: Vec<IpAddr>,
+    /// A daemon's routes leave by it. Looked up only where it decides the gate.
+    pub routed: bool,
+}
+
+impl LinkState {
+    pub fn observe(link: Link, routes: &mut RouteSocket) -> Result<Self> {
+        let addresses = routes.addresses_of(link.index)?.into_iter();
+        let usable = addresses.filter(|address| !address.is_link_local() && !address.tentative);
+        Ok(Self {
+            name: link.name,
+            index: link.index,
+            up: link.up,
+            addresses: usable.map(|address| address.ip()).collect(),
+            routed: false,
+        })
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.pending().is_none()
+    }
+
+    fn pending(&self) -> Option<Pending> {
+        match (self.up, self.addresses.is_empty()) {
+            (false, _) => Some(Pending::Down(self.name.clone())),
+            (true, true) => Some(Pending::Unaddressed(self.name.clone())),
+            (true, false) => None,
+        }
+    }
+}
+
+/// What a gate is waiting for. It reads on from "waiting for".
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Pending {
+    Absent(String),
+    Down(String),
+    Unaddressed(String),
+    /// Raises no netlink event.
+    SubnetEnv,
+    /// Felix's readiness raises none either.
+    Calico,
+}
+
+impl fmt::Display for Pending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Absent(link) => write!(f, "the link {link} to be created"),
+            Self::Down(link) => write!(f, "the link {link} to come up"),
+            Self::Unaddressed(link) => write!(f, "the link {link} to get an address"),
+            Self::SubnetEnv => write!(f, "flannel to start and write {SUBNET_ENV}"),
+            Self::Calico => f.write_str(
+                "calico-node to start: there is no tunnel or block route, and Felix is not ready",
+            ),
+        }
+    }
+}
+
+/// What was seen of the things that one gate waits for.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Signals {
+    /// Those of the primary's tunnels and the `waitFor` links that exist.
+    pub links: Vec<LinkState>,
+    pub subnet_env: bool,
+    /// Calico's block route is in, or Felix is ready. Looked up only where there is no tunnel.
+    pub calico_started: bool,
+}
+
+impl Signals {
+    /// Asks by name, so the cost does not grow with the node's pods or the cluster's routes.
+    pub fn observe(gate: &Gate, routes: &mut RouteSocket) -> Result<Self> {
+        let primary = gate.primary.map(Primary::of);
+        let signal = primary.map_or(Signal::None, |primary| primary.signal);
+        let mut signals = Self {
+            // Before the links: flannel makes its link first, so none is missed in between.
+            subnet_env: signal == Signal::Lease && Path::new(SUBNET_ENV).exists(),
+            ..Self::default()
+        };
+        let mut links = match primary.filter(|primary| primary.has_signals()) {
+            Some(primary) => primary.tunnel_links(routes)?,
+            None => Vec::new(),
+        };
+        for name in &gate.wait_for {
+            if !links.iter().any(|link| link.name == *name) {
+                links.extend(routes.link_by_name(name)?);
+            }
+        }
+        for link in links {
+            signals.links.push(LinkState::observe(link, routes)?);
+        }
+        if signal == Signal::Felix {
+            signals.observe_calico(routes)?;
+        }
+        Ok(signals)
+    }
+
+    /// The first thing that `gate` still waits for; `None` when it is open.
+    pub fn pending(&self, gate: &Gate) -> Option<Pending> {
+        let link = gate
+            .wait_for
+            .iter()
+            .find_map(|name| self.pending_link(name));
+        link.or_else(|| self.pending_of(gate.primary?))
+    }
+
+    /// The same, of the primary's own signals alone.
+    pub fn pending_of(&self, name: PrimaryName) -> Option<Pending> {
+        let primary = Primary::of(name);
+        match primary.signal {
+            Signal::None => None,
+            Signal::Tunnel => primary
+                .tunnels
+                .iter()
+                .find_map(|name| self.pending_link(name)),
+            Signal::Lease => (self.tunnels(primary).find_map(LinkState::pending))
+                .or((!self.subnet_env).then_some(Pending::SubnetEnv)),
+            Signal::Felix => {
+                let tunnels = || self.calico_tunnels();
+                if let Some(bare) = tunnels().find(|link| link.routed && link.addresses.is_empty())
+                {
+                    return Some(Pending::Unaddressed(bare.name.clone()));
+                }
+                match tunnels().next() {
+                    _ if tunnels().any(LinkState::is_ready) => None,
+                    Some(tunnel) => tunnel.pending(),
+                    None => (!self.calico_started).then_some(Pending::Calico),
+                }
+            }
+        }
+    }
+
+    pub fn tunnels(&self, primary: &Primary) -> impl Iterator<Item = &LinkState> {
+        self.links
+            .iter()
+            .filter(|link| primary.is_tunnel(&link.name))
+    }
+
+    pub fn pending_link(&self, name: &str) -> Option<Pending> {
+        match self.links.iter().find(|link| link.name == name) {
+            Some(link) => link.pending(),
+            None => Some(Pending::Absent(name.to_owned())),
+        }
+    }
+
+    /// The tunnels that Calico has begun to set up.
+    fn calico_tunnels(&self) -> impl Iterator<Item = &LinkState> {
+        let begun =
+            |link: &&LinkState| link.name != calico::IPIP || link.up || !link.addresses.is_empty();
+        self.tunnels(&calico::CALICO).filter(begun)
+    }
+
+    fn observe_calico(&mut self, routes: &mut RouteSocket) -> Result<()> {
+        if self.calico_tunnels().next().is_none() {
+            self.calico_started = calico::has_block_route(routes)? || calico::felix_is_ready();
+        }
+        for link in &mut self.links {
+            if link.up && link.addresses.is_empty() && calico::CALICO.is_tunnel(&link.name) {
+                let leaving = routes.routes(RouteFilter {
+                    link: Some(link.index),
+                    ..RouteFilter::default()
+                })?;
+                link.routed = leaving.iter().any(|route| route.protocol != RTPROT_KERNEL);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Primary {
+    fn tunnel_links(&self, routes: &mut RouteSocket) -> Result<Vec<Link>> {
+        let mut links = Vec::new();
+        for name in self.tunnels {
+            links.extend(routes.link_by_name(name)?);
+        }
+        if !self.numbered_tunnels.is_empty() && may_have_vxlan() {
+            let other =
+                |link: &Link| self.is_tunnel(&link.name) && !self.tunnels.contains(&&*link.name);
+            links.extend(routes.links_of_kind("vxlan")?.into_iter().filter(other));
+        }
+        Ok(links)
+    }
+}
+
+/// Asked for a kind whose module is not loaded, the kernel would list every link.
+fn may_have_vxlan() -> bool {
+    Path::new("/sys/module/vxlan").exists() || !Path::new("/sys/module").exists()
+}
