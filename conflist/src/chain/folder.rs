@@ -139,16 +139,22 @@ impl Folder {
         })
     }
 
-    /// The files that name berth and that a runtime or Multus could load.
+    /// The files that name berth, and that a runtime or Multus could load now or once mended.
     pub fn naming_berth(&self) -> Vec<&str> {
-        let names_berth = |config: &&Config| {
-            wrappers::networks(&config.json)
-                .iter()
-                .any(|(_, network)| network.has(BERTH))
+        let names_berth = |file: &&File| match &file.config {
+            Ok(config) => {
+                (wrappers::networks(&config.json).iter()).any(|(_, network)| network.has(BERTH))
+            }
+            Err(_) => (file.text.as_ref()).is_some_and(|text| text.contains(&format!("{BERTH:?}"))),
         };
-        let drop_ins = self.drop_ins.iter().map(|(_, config)| config);
-        let configs = self.configs().filter(names_berth).chain(drop_ins);
-        configs.map(|config| config.name.as_str()).collect()
+        let files = self
+            .files
+            .iter()
+            .filter(names_berth)
+            .map(|file| &*file.name);
+        files
+            .chain(self.drop_ins.iter().map(|(_, config)| &*config.name))
+            .collect()
     }
 }
 

@@ -13,6 +13,7 @@ use berth_conflist::file::remove_if_present;
 use berth_dataplane::finding::{Finding, Severity};
 
 use super::report;
+use super::retry::Retry;
 use crate::host::folders::{Folders, is_executable};
 use crate::reconcile::{Pass, Patience};
 use crate::status::Event;
@@ -48,6 +49,7 @@ pub struct Binary {
     source: PathBuf,
     /// The source and the installed file when they were last found equal.
     equal_at: Option<(Stamp, Stamp)>,
+    retry: Retry,
 }
 
 impl Binary {
@@ -56,6 +58,7 @@ impl Binary {
         Ok(Self {
             source: agent.with_file_name(BERTH),
             equal_at: None,
+            retry: Retry::default(),
         })
     }
 
@@ -90,23 +93,7 @@ impl Binary {
         if self.is_current(&target) {
             return;
         }
-        let object = target.to_string_lossy();
-        // Only a copy that was made can have been undone.
-        let copied = self.stage(folders).and_then(|staged| {
-            if pass.may_repair(&object, PATIENCE) {
-                fs::rename(staged, &target)
-                    .and_then(|()| File::open(&folders.bin)?.sync_all())
-                    .map_err(|error| denied(&target, &error))?;
-                pass.event(Event::normal(
-                    "BinaryInstalled",
-                    format!("installed {object}"),
-                ));
-            }
-            Ok(())
-        });
-        // Gone already unless the copy failed, and then the next attempt replaces it.
-        let _ = fs::remove_file(folders.bin.join(TEMPORARY));
-        if let Err(error) = copied {
+        if let Err(error) = self.replace(pass, folders) {
             let serves = is_executable(&target);
             pass.finding(Finding::new(
                 "binary-not-installed",
@@ -115,33 +102,47 @@ impl Binary {
                 } else {
                     Severity::Error
                 },
-                object,
+                target.to_string_lossy(),
                 format!("{error:#}"),
                 "remove the cause; a running agent keeps trying",
             ));
         }
     }
 
-    /// Copies the source to disk beside its destination.
-    fn stage(&self, folders: &Folders) -> anyhow::Result<PathBuf> {
-        let (source, before) = (self.source.display(), Stamp::of(&self.source));
-        try_out(&self.source)
-            .with_context(|| format!("{source}, beside the agent, is not a working plugin"))?;
-        let staged = folders.bin.join(TEMPORARY);
-        let copy = || {
-            fs::create_dir_all(&folders.bin)?;
-            remove_if_present(&staged)?;
-            let mut file = File::create_new(&staged)?;
-            io::copy(&mut File::open(&self.source)?, &mut file)?;
-            file.set_permissions(Permissions::from_mode(0o755))?;
-            file.sync_all()
-        };
-        copy().map_err(|error| denied(&folders.bin.join(BERTH), &error))?;
-        ensure!(
-            before == Stamp::of(&self.source),
-            "{source} is being replaced"
-        );
-        Ok(staged)
+    fn replace(&mut self, pass: &mut Pass<'_>, folders: &Folders) -> anyhow::Result<()> {
+        let (source, target) = (&self.source, folders.bin.join(BERTH));
+        let tried = Stamp::of(source);
+        try_out(source).with_context(|| {
+            format!(
+                "{}, beside the agent, is not a working plugin",
+                source.display()
+            )
+        })?;
+        if !self.retry.is_failing() && !pass.may_repair(&target.to_string_lossy(), PATIENCE) {
+            return Ok(());
+        }
+        self.retry.attempt(pass, |pass| {
+            let staged = folders.bin.join(TEMPORARY);
+            let copy = || {
+                fs::create_dir_all(&folders.bin)?;
+                stage(source, &staged)?;
+                if Stamp::of(source) != tried {
+                    return Err(io::Error::other("its source changed during the copy"));
+                }
+                fs::rename(&staged, &target)?;
+                File::open(&folders.bin)?.sync_all()
+            };
+            copy().map_err(|error| {
+                // If this fails too, the next attempt or the removal takes the file.
+                let _ = fs::remove_file(&staged);
+                denied(&target, &error)
+            })?;
+            pass.event(Event::normal(
+                "BinaryInstalled",
+                format!("installed {}", target.display()),
+            ));
+            Ok(())
+        })
     }
 
     /// Removes the installed binary, unless it is the very file that came with the agent.
@@ -161,6 +162,14 @@ impl Binary {
         }
         Ok(removed)
     }
+}
+
+fn stage(source: &Path, staged: &Path) -> io::Result<()> {
+    remove_if_present(staged)?;
+    let mut file = File::create_new(staged)?;
+    io::copy(&mut File::open(source)?, &mut file)?;
+    file.set_permissions(Permissions::from_mode(0o755))?;
+    file.sync_all()
 }
 
 fn denied(path: &Path, error: &io::Error) -> anyhow::Error {

@@ -3,6 +3,7 @@
 mod binary;
 mod remove;
 mod report;
+mod retry;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -19,6 +20,7 @@ use crate::host::folders::Folders;
 use crate::status::{self, Event};
 use binary::Binary;
 pub use report::rival;
+use retry::Retry;
 
 /// The reason of the event that follows a change of the config folder.
 pub const CHANGED: &str = "ChainChanged";
@@ -50,6 +52,7 @@ pub struct Chain {
     wrapper_awaited_until: Instant,
     binary_missing_since: Option<Instant>,
     last_edits: Vec<Edit>,
+    retry: Retry,
 }
 
 impl Chain {
@@ -61,6 +64,7 @@ impl Chain {
             wrapper_awaited_until: Instant::now(),
             binary_missing_since: None,
             last_edits: Vec::new(),
+            retry: Retry::default(),
         })
     }
 
@@ -133,7 +137,7 @@ impl Chain {
 
         if !plan.edits.is_empty() && self.may_write(pass, folders, &folder, &plan) {
             for _ in 0..ROUNDS {
-                if apply(pass, folders, &plan.edits)? {
+                if apply(pass, folders, &plan.edits, &mut self.retry)? {
                     self.last_edits = plan.edits;
                 }
                 (folder, plan) = self.plan(pass, folders)?;
@@ -161,7 +165,7 @@ impl Chain {
         plan: &Plan,
     ) -> bool {
         let holds = folder.active().is_some_and(|now| now.berth().is_some());
-        if holds && !self.repeats(plan) {
+        if self.retry.is_failing() || (holds && !self.repeats(plan)) {
             return true;
         }
         let evicted = folder.evicted_by_cilium();
@@ -188,7 +192,8 @@ impl Chain {
             pass.again_in(BINARY_GRACE / 10);
             return Ok(());
         }
-        apply(pass, folders, &chain::plan_removal(folder).edits).map(drop)
+        let removal = chain::plan_removal(folder);
+        apply(pass, folders, &removal.edits, &mut self.retry).map(drop)
     }
 }
 
@@ -212,7 +217,7 @@ impl Reconciler for Chain {
         let outcome = match pass.mode {
             Mode::Manage => self.manage(pass, &folders),
             Mode::Observe => self.observe(pass, &folders),
-            Mode::Remove => remove::everything(pass, &folders, &self.binary),
+            Mode::Remove => remove::everything(pass, &folders, &self.binary, &mut self.retry),
         };
         // What is reported is read back from the folder, after a failure too.
         let folder = Folder::read(&folders.conf);
@@ -222,13 +227,22 @@ impl Reconciler for Chain {
 }
 
 /// Makes `edits`. False if another program wrote meanwhile.
-fn apply(pass: &mut Pass<'_>, folders: &Folders, edits: &[Edit]) -> anyhow::Result<bool> {
+fn apply(
+    pass: &mut Pass<'_>,
+    folders: &Folders,
+    edits: &[Edit],
+    retry: &mut Retry,
+) -> anyhow::Result<bool> {
     if edits.is_empty() {
         return Ok(true);
     }
+    retry.attempt(pass, |pass| write(pass, folders, edits))
+}
+
+fn write(pass: &mut Pass<'_>, folders: &Folders, edits: &[Edit]) -> anyhow::Result<bool> {
     match Writer::lock(&folders.conf, LOCK_PATIENCE).and_then(|writer| writer.apply(edits)) {
         Ok(()) => {
-            let done = |edit| report::summary(&folders.conf, edit, ["wrote", "removed"]);
+            let done = |edit| report::summary(&folders.conf, edit);
             let done: Vec<String> = edits.iter().map(done).collect();
             pass.event(Event::normal(CHANGED, done.join("; ")));
             Ok(true)

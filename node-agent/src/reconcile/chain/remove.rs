@@ -19,6 +19,7 @@ use berth_dataplane::STATE_DIR;
 use berth_dataplane::finding::{Finding, Severity};
 
 use super::binary::{self, Binary};
+use super::retry::Retry;
 use super::{ROUNDS, apply};
 use crate::host::folders::Folders;
 use crate::reconcile::Pass;
@@ -32,7 +33,12 @@ const CRI_DOCKERD_RELOAD: Duration = Duration::from_secs(6);
 const RUNNING_CALLS: Duration = Duration::from_secs(12);
 const MAX_PODS_NAMED: usize = 10;
 
-pub fn everything(pass: &mut Pass<'_>, folders: &Folders, binary: &Binary) -> anyhow::Result<()> {
+pub fn everything(
+    pass: &mut Pass<'_>,
+    folders: &Folders,
+    binary: &Binary,
+    retry: &mut Retry,
+) -> anyhow::Result<()> {
     if let Some(obstacle) = obstacle(folders, &Folder::read(&folders.conf)?) {
         pass.finding(obstacle);
         return Ok(());
@@ -44,7 +50,7 @@ pub fn everything(pass: &mut Pass<'_>, folders: &Folders, binary: &Binary) -> an
         pass.finding(obstacle);
         return Ok(());
     }
-    let folder = leave_chain(pass, folders)?;
+    let folder = leave_chain(pass, folders, retry)?;
     let naming = folder.naming_berth();
     for file in &naming {
         pass.finding(remains(
@@ -97,14 +103,18 @@ fn missing_portmap(folders: &Folders, folder: &Folder) -> Option<Finding> {
 }
 
 /// Takes berth out of every file, lets the calls under way end, and reads the folder again.
-fn leave_chain(pass: &mut Pass<'_>, folders: &Folders) -> anyhow::Result<Folder> {
+fn leave_chain(
+    pass: &mut Pass<'_>,
+    folders: &Folders,
+    retry: &mut Retry,
+) -> anyhow::Result<Folder> {
     let mut folder = Folder::read(&folders.conf)?;
     for _ in 0..ROUNDS {
         let removal = chain::plan_removal(&folder);
         if removal.edits.is_empty() {
             break;
         }
-        if apply(pass, folders, &removal.edits)? {
+        if apply(pass, folders, &removal.edits, retry)? {
             for adopter in removal.adopters {
                 let message = format!(
                     "{adopter} used berth's file and now has the primary's; restart its pod on \

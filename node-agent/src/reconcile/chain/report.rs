@@ -30,7 +30,8 @@ pub fn problem(folders: &Folders, problem: &Problem) -> Finding {
             "no-primary",
             Severity::Info,
             folders.conf.to_string_lossy(),
-            "no primary CNI has written its config here, so berth waits",
+            "no primary CNI has written its config here, so berth waits (runtimes load only names \
+             that end in .conf, .conflist or .json, in lower case)",
             "install a primary CNI; if the runtime reads another folder, pass --cni-conf-dir",
         ),
         Problem::Broken { file, defect } => finding(
@@ -160,8 +161,8 @@ pub fn hint(error: &io::Error, value: &str) -> String {
     }
 }
 
-pub fn summary(conf: &Path, edit: &Edit, [write, remove]: [&str; 2]) -> String {
-    let verb = if edit.after.is_some() { write } else { remove };
+pub fn summary(conf: &Path, edit: &Edit) -> String {
+    let verb = edit.after.as_ref().map_or("removed", |_| "wrote");
     format!("{verb} {}", conf.join(&edit.file).display())
 }
 
