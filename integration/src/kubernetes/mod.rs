@@ -1,5 +1,6 @@
 //! Real Kubernetes: a control plane, and machines as its workers. There is no cluster DNS.
 
+pub mod chart;
 mod control_plane;
 mod worker;
 

@@ -31,7 +31,7 @@ enum Command {
     /// Put berth's binary in place, join the chain and adopt running pods, once
     Install(install::Args),
     /// Hand running pods back to portmap, and remove everything that berth added
-    Uninstall,
+    Uninstall(cluster::UninstallArgs),
 }
 
 pub fn main() -> ExitCode {
@@ -48,7 +48,7 @@ pub fn main() -> ExitCode {
     let outcome = match command {
         Command::Run(args) => run::run(&args, &flags),
         Command::Install(args) => install::run(&args, &flags),
-        Command::Uninstall => uninstall::run(&flags),
+        Command::Uninstall(args) => uninstall::run(&args, &flags),
     };
     outcome.unwrap_or_else(|error| {
         let message = format!("{error:#}");
