@@ -1,5 +1,6 @@
 //! The node agent: proves source addresses and keeps pod networking right.
 
+pub mod client;
 pub mod commands;
 pub mod config;
 pub mod firewall;
@@ -8,6 +9,7 @@ pub mod http;
 pub mod kube;
 pub mod logging;
 pub mod output;
+pub mod probe;
 pub mod reconcile;
 pub mod runner;
 pub mod state;

@@ -1,9 +1,10 @@
 //! The agent's own files in the state folder. They last for one boot.
 
 use std::fs;
-use std::io::{self, ErrorKind};
+use std::io;
 use std::path::{Path, PathBuf};
 
+use berth_conflist::file;
 use berth_dataplane::STATE_DIR;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -66,12 +67,8 @@ impl StateFile {
     }
 
     pub fn remove(&self) -> io::Result<()> {
-        [&self.draft(), &self.path]
-            .into_iter()
-            .try_for_each(|path| match fs::remove_file(path) {
-                Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-                removed => removed,
-            })
+        file::remove_if_present(&self.draft())?;
+        file::remove_if_present(&self.path)
     }
 
     /// One fixed name suffices, since the instance lock allows one writer.

@@ -3,7 +3,9 @@
 pub mod cluster;
 mod install;
 mod run;
+mod status;
 mod uninstall;
+mod wait;
 
 use std::process::ExitCode;
 
@@ -28,6 +30,10 @@ struct Cli {
 enum Command {
     /// Run the agent: keep the chain, heal pods and prove source addresses
     Run(run::Args),
+    /// Show the node, its paths and ports, and the timeline of this boot
+    Status(status::Args),
+    /// Block until the node, or one target's path, is ready
+    Wait(wait::Args),
     /// Put berth's binary in place, join the chain and adopt running pods, once
     Install(install::Args),
     /// Hand running pods back to portmap, and remove everything that berth added
@@ -47,6 +53,8 @@ pub fn main() -> ExitCode {
     );
     let outcome = match command {
         Command::Run(args) => run::run(&args, &flags),
+        Command::Status(args) => status::run(&args, &flags),
+        Command::Wait(args) => wait::run(&args, &flags),
         Command::Install(args) => install::run(&args, &flags),
         Command::Uninstall(args) => uninstall::run(&args, &flags),
     };

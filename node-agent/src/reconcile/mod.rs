@@ -2,6 +2,7 @@
 
 mod backoff;
 pub mod chain;
+mod paths;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -18,7 +19,10 @@ pub use backoff::{Backoff, Patience};
 
 /// Every reconciler, in the order in which they run.
 pub fn all(_flags: &Flags) -> anyhow::Result<Vec<Box<dyn Reconciler>>> {
-    Ok(vec![Box::new(chain::Chain::new()?)])
+    Ok(vec![
+        Box::new(chain::Chain::new()?),
+        Box::new(paths::Paths::new()?),
+    ])
 }
 
 /// Keeps one part of the node right. A pass observes afresh; causes only say where to look.

@@ -57,6 +57,8 @@ pub struct Primary {
     /// Every signal of the gate is in.
     pub ready: bool,
     pub waiting_for: Option<String>,
+    /// The gate would let a pod start now.
+    pub passes_pods: bool,
     /// The outage has outlasted `holdSeconds`, so pods pass although the primary is not ready.
     pub hold_expired: bool,
     /// The links to put in `waitFor`; `None` until the primary has been seen at work.
@@ -152,6 +154,11 @@ impl Status {
         !self.version.is_empty()
     }
 
+    /// Settled, with nothing wrong and every path proven.
+    pub fn is_good(&self) -> bool {
+        self.is_settled() && !self.degraded && self.facts.paths.iter().all(|path| path.ready)
+    }
+
     /// Whether the agent has done what its mode asks, so that a rollout may go on.
     pub fn is_settled(&self) -> bool {
         match self.mode {
@@ -178,7 +185,7 @@ impl Facts {
             return vec!["no primary CNI is configured yet".to_owned()];
         }
         let mut reasons = Vec::new();
-        if !primary.ready && !primary.hold_expired {
+        if !primary.passes_pods {
             let awaited = primary.waiting_for.as_deref().unwrap_or("the primary CNI");
             reasons.push(format!("waiting for {awaited}"));
         }
