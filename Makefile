@@ -54,7 +54,7 @@ test-integration: build
 
 test-vm: build
 	scripts/tools base cni vm
-	$(CARGO_TEST) $(IN_VM) --test=plugin -- --include-ignored --skip=stand_ins:: --skip=not_emulated
+	$(CARGO_TEST) $(IN_VM) --test=plugin -- --include-ignored --skip=stand_ins:: --skip=exhaustively
 	$(CARGO_TEST) $(IN_VM) --test=agent -- --ignored in_vm
 
 demo: build

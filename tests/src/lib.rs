@@ -6,6 +6,7 @@
 
 pub mod agent;
 pub mod cni;
+mod crash;
 pub mod files;
 pub mod host;
 pub mod isolate;

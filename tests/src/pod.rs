@@ -1,12 +1,15 @@
 //! Pods: namespaces that a primary has wired and that answer on [`POD_PORT`].
 
+use std::fs;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use crate::cni::Call;
+use crate::files::{self, STATE_DIR};
 use crate::host::{Host, without_prefix};
 use crate::node::POD_PORT;
 use crate::wiring::{Families, Wiring};
@@ -168,6 +171,20 @@ impl Pod {
             ["K8S_POD_NAME", &self.name],
             ["K8S_POD_INFRA_CONTAINER_ID", &self.id],
         ]
+    }
+
+    /// Whether the node's ruleset and berth's files are free of this pod.
+    pub fn is_forgotten(&self) -> Result<()> {
+        let ruleset = self.spec.node.ruleset();
+        let mut words = ruleset.split(|c: char| !c.is_ascii_digit() && c != '.');
+        let named = words.any(|word| word == self.address()) || ruleset.contains(&self.id);
+        ensure!(!named, "{} is still in the ruleset:\n{ruleset}", self.name);
+        for path in files::tree(STATE_DIR) {
+            let contents = fs::read(&path).unwrap_or_default();
+            let text = format!("{} {}", path.display(), String::from_utf8_lossy(&contents));
+            ensure!(!text.contains(&self.id), "{} is still in {text}", self.name);
+        }
+        Ok(())
     }
 
     /// berth's ADD, which must succeed; returns the result.

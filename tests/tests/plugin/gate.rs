@@ -1,0 +1,194 @@
+//! ADD waits for the primary, for a bounded time.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use berth_tests::*;
+
+use crate::{PORT, in_cluster, on_node};
+
+const TRY_AGAIN: u64 = 11;
+
+fn gated(node: &Node, name: &str, kind: Kind) -> Pod {
+    let routed = matches!(kind.name(), "calico" | "canal");
+    let wiring = if routed { Wiring::Calico } else { Wiring::Bridge };
+    let spec = node.pod(name).wiring(wiring).ports([tcp(PORT)]);
+    spec.key("primary", kind.name()).key("waitSeconds", 120).wire()
+}
+
+/// Asks the gate without waiting.
+fn passes(pod: &Pod) -> bool {
+    let outcome = pod.call("ADD").set("waitSeconds", 0).run();
+    assert!(outcome.success() || outcome.refused().code == TRY_AGAIN, "{outcome}");
+    outcome.success()
+}
+
+/// One ADD is held from boot through every step before `last`, and `last` releases it.
+fn released_by(kind: Kind, last: Step) {
+    in_cluster(|node| {
+        let (mut primary, web) = (node.primary(kind), gated(node, "web", kind));
+        let mut add = web.call("ADD").spawn();
+        for step in kind.steps().iter().take_while(|step| **step != last) {
+            primary.take(*step);
+            assert!(!passes(&web), "open after {step:?}");
+        }
+        add.expect_blocked(&format!("before {last:?}"));
+        primary.take(last);
+        assert_eq!(add.expect_end().ok(), web.result);
+        node.client.expect(&web, NODE, PORT);
+    });
+}
+
+#[test]
+fn flannel() {
+    released_by(Kind::Flannel, Step::SubnetEnv);
+}
+
+#[test]
+fn flannel_host_gw() {
+    released_by(Kind::FlannelHostGw, Step::SubnetEnv);
+}
+
+#[test]
+fn canal() {
+    released_by(Kind::Canal, Step::SubnetEnv);
+}
+
+#[test]
+fn calico_vxlan() {
+    released_by(Kind::CalicoVxlan, Step::Address);
+}
+
+#[test]
+fn calico_ipip() {
+    released_by(Kind::CalicoIpip, Step::Address);
+}
+
+#[test]
+fn calico_without_a_tunnel() {
+    released_by(Kind::CalicoNoEncap, Step::Block);
+}
+
+#[test]
+fn weave() {
+    released_by(Kind::Weave, Step::Address);
+}
+
+#[test]
+fn calico_without_a_tunnel_or_a_block_goes_by_felix() {
+    in_cluster(|node| {
+        let web = gated(node, "web", Kind::CalicoNoEncap);
+        let mut add = web.call("ADD").spawn();
+        add.expect_blocked("before Felix is ready");
+        node.primary(Kind::CalicoNoEncap).take(Step::Healthy);
+        add.expect_end().ok();
+    });
+}
+
+#[test]
+fn routes_over_a_tunnel_with_no_address_hold_it() {
+    in_cluster(|node| {
+        node.primary(Kind::CalicoIpip).without(Step::Address).finish();
+        let web = gated(node, "web", Kind::CalicoIpip);
+        let error = web.call("ADD").set("waitSeconds", 0).refused();
+        assert!(error.code == TRY_AGAIN && error.text.contains("tunl0"), "{error:?}");
+    });
+}
+
+#[test]
+fn it_closes_when_the_tunnel_loses_its_address() {
+    in_cluster(|node| {
+        let (mut flannel, web) = (node.primary(Kind::Flannel), gated(node, "web", Kind::Flannel));
+        flannel.finish();
+        assert!(passes(&web));
+        node.ip("addr flush dev flannel.1");
+        let mut add = web.call("ADD").spawn();
+        add.expect_blocked("with flannel.1 unaddressed");
+        flannel.take(Step::Address);
+        add.expect_end().ok();
+    });
+}
+
+#[test]
+fn primaries_whose_add_is_the_proof_are_not_waited_for() {
+    on_node(|node| {
+        for primary in ["kindnet", "cilium", "none"] {
+            assert!(passes(&node.pod(primary).key("primary", primary).wire()));
+        }
+    });
+}
+
+#[test]
+fn wait_for_needs_each_link_up_with_a_real_address() {
+    on_node(|node| {
+        let spec = node.pod("web").key("waitFor", ["vpn0", "vpn1"]);
+        let web = spec.key("waitSeconds", 120).wire();
+        let mut add = web.call("ADD").spawn();
+        for step in [
+            "link add vpn0 type veth peer name vpn1; addr add 10.1.0.1/32 dev vpn0",
+            "link set vpn0 up; link set vpn1 up",
+            "addr add fe80::1/64 dev vpn1; addr add 169.254.7.7/16 dev vpn1",
+            "link del vpn0; link add vpn0 up type veth peer name vpn1; link set vpn1 up",
+            "addr add fd00:1::1/64 dev vpn1",
+        ] {
+            node.ip(step);
+            assert!(!passes(&web), "open after {step}");
+        }
+        add.expect_blocked("with vpn0 unaddressed");
+        node.ip("addr add 10.1.0.1/32 dev vpn0");
+        add.expect_end().ok();
+    });
+}
+
+#[test]
+fn a_wait_that_runs_out_says_why_and_leaves_nothing() {
+    on_node(|node| {
+        let spec = node.pod("web").ports([tcp(PORT)]).key("waitFor", ["vpn0"]);
+        let web = spec.key("waitSeconds", 1).wire();
+        let started = Instant::now();
+        let error = web.call("ADD").refused();
+        assert!(started.elapsed() >= Duration::from_secs(1));
+        assert!(error.code == TRY_AGAIN && error.text.contains("vpn0"), "{error:?}");
+        web.is_forgotten().unwrap();
+        web.call("DEL").without("prevResult").ok();
+    });
+}
+
+#[test]
+fn a_held_add_blocks_no_other_call() {
+    on_node(|node| {
+        let (held, free) = (gated(node, "held", Kind::Flannel), node.pod("free").ports([tcp(8081)]).wire());
+        let mut add = held.call("ADD").spawn();
+        add.expect_blocked("without flannel");
+        for verb in ["ADD", "CHECK", "DEL"] {
+            free.call(verb).spawn().expect_end().ok();
+        }
+        assert!(add.is_running());
+    });
+}
+
+#[test]
+fn the_hold_ends_and_each_outage_gets_its_own() {
+    on_node(|node| {
+        let spec = |name| node.pod(name).ports([tcp(PORT)]).key("waitFor", ["vpn0"]);
+        let web = spec("web").key("holdSeconds", 2).key("waitSeconds", 120).wire();
+        let strict = spec("strict").key("holdSeconds", 0).wire();
+        // The clock starts at the first held ADD, not at boot or at a pod's birth.
+        sleep(Duration::from_secs(2));
+        let held_then_passed = || {
+            let started = Instant::now();
+            web.call("ADD").spawn().expect_end().ok();
+            assert!(started.elapsed() >= Duration::from_millis(1900));
+            assert!(passes(&web));
+        };
+        held_then_passed();
+        node.client.expect(&web, NODE, PORT);
+        assert!(!passes(&strict));
+
+        node.ip("link add vpn0 up type veth peer name vpn1; link set vpn1 up");
+        node.ip("addr add 10.1.0.1/32 dev vpn0");
+        assert!(passes(&web));
+        node.ip("link del vpn0");
+        held_then_passed();
+    });
+}

@@ -1,0 +1,84 @@
+//! A UDP flow never ends, so conntrack would pin it to its first destination.
+
+use berth_tests::*;
+
+use crate::{PORT, on_node};
+
+#[test]
+fn a_running_flow_follows_the_port() {
+    on_node(|node| {
+        let flows = [
+            node.client.connect(Proto::Udp, NODE, PORT),
+            node.client.connect(Proto::Udp, NODE6, PORT),
+            node.connect(Proto::Udp, LOCALHOST, PORT),
+        ];
+        let expect = |owner: &Host| flows.iter().for_each(|flow| flow.expect(owner));
+        let start = |name| node.pod(name).families(Families::Dual).ports([udp(PORT)]).start();
+        for address in [NODE, NODE6, LOCALHOST] {
+            node.serve(address, PORT);
+        }
+        expect(node);
+        let old = start("old");
+        expect(&old);
+        let new = start("new");
+        expect(&new);
+        old.delete();
+        expect(&new);
+        new.delete();
+        expect(node);
+    });
+}
+
+#[test]
+fn a_flow_that_nobody_answered_reaches_the_pod() {
+    on_node(|node| {
+        let flow = node.client.connect(Proto::Udp, NODE_B, PORT);
+        flow.poke();
+        let ports = (8000..8200).map(|port| mapping("udp", NODE_B, port));
+        flow.expect(&node.pod("dns").ports(ports).start());
+    });
+}
+
+#[test]
+fn other_flows_are_spared() {
+    on_node(|node| {
+        let far = node.attach_far();
+        let keeper = node.pod("keeper").ports([mapping("udp", NODE_B, PORT)]).start();
+        far.serve(FAR, PORT);
+        node.serve(NODE, PORT);
+        node.serve(NODE, 8081);
+        let spared = [
+            node.client.connect(Proto::Udp, FAR, PORT),
+            node.client.connect(Proto::Udp, FAR, PORT + 2),
+            node.client.connect(Proto::Udp, NODE, 8081),
+            node.client.connect(Proto::Udp, NODE_B, PORT),
+            node.client.connect(Proto::Tcp, NODE, PORT),
+        ];
+        let ports = [mapping("udp", NODE, PORT), udp(PORT + 2)];
+        let dns = node.pod("dns").ports(ports).wire();
+        for verb in ["ADD", "DEL"] {
+            spared.iter().for_each(Connection::poke);
+            dns.call(verb).ok();
+            let table = node.run("conntrack --dump");
+            for flow in &spared {
+                let listed = table.contains(&format!("sport={} ", flow.source_port()));
+                assert!(listed, "{verb} removed flow {}:\n{table}", flow.source_port());
+            }
+        }
+        spared[3].expect(&keeper);
+    });
+}
+
+#[test]
+fn gc_frees_a_flow_too() {
+    on_node(|node| {
+        node.serve(NODE, PORT);
+        let dns = node.pod("dns").ports([udp(PORT)]).version("1.1.0").start();
+        let flow = node.client.connect(Proto::Udp, NODE, PORT);
+        flow.expect(&dns);
+        dns.unplug();
+        let none = serde_json::json!([]);
+        dns.call("GC").set("cni.dev/valid-attachments", none).ok();
+        flow.expect(node);
+    });
+}
