@@ -39,7 +39,10 @@ impl<'a> Scene<'a> {
             for (call, words) in calls {
                 let CniError { code, text } = call.refused();
                 assert!([2, 6, 7].contains(&code), "code {code}: {text}");
-                assert!(words.iter().all(|word| text.contains(word)), "{words:?}: {text}");
+                assert!(
+                    words.iter().all(|word| text.contains(word)),
+                    "{words:?}: {text}"
+                );
             }
         });
         self.unchanged_by(|| {
@@ -114,7 +117,11 @@ fn in_the_entry() {
             ("prevResult", json!({"ips": [{"address": "nowhere"}]})),
         ]
         .map(|(key, value)| {
-            let named = if key == "runtimeConfig" { "portMappings" } else { key };
+            let named = if key == "runtimeConfig" {
+                "portMappings"
+            } else {
+                key
+            };
             let words = [named.to_owned(), quoted(&value)];
             (scene.bad.call("ADD").set(key, value), words)
         });
@@ -133,17 +140,30 @@ fn in_the_envelope() {
                 (add().set("cniVersion", "0.2.0"), 1, "0.2.0"),
                 (add().without("prevResult"), 7, "prevResult"),
                 (add().without("CNI_CONTAINERID"), 4, "CNI_CONTAINERID"),
-                (add().env("CNI_CONTAINERID", "../../escape"), 4, "CNI_CONTAINERID"),
+                (
+                    add().env("CNI_CONTAINERID", "../../escape"),
+                    4,
+                    "CNI_CONTAINERID",
+                ),
                 (add().without("CNI_IFNAME"), 4, "CNI_IFNAME"),
                 (add().env("CNI_IFNAME", "../eth0"), 4, "CNI_IFNAME"),
                 (add().without("CNI_NETNS"), 4, "CNI_NETNS"),
                 (add().env("CNI_COMMAND", "REPLACE"), 4, "REPLACE"),
             ] {
                 let error = call.refused();
-                assert!(error.code == code && error.text.contains(word), "{word}: {error:?}");
+                assert!(
+                    error.code == code && error.text.contains(word),
+                    "{word}: {error:?}"
+                );
             }
             let deep = "[".repeat(100_000);
-            for stdin in [&b""[..], b"{\"cniVersion\": ", b"[]", b"\xff\xfe{\0", deep.as_bytes()] {
+            for stdin in [
+                &b""[..],
+                b"{\"cniVersion\": ",
+                b"[]",
+                b"\xff\xfe{\0",
+                deep.as_bytes(),
+            ] {
                 add().run_with(stdin).refused();
             }
         });
@@ -198,13 +218,31 @@ fn mangled_input_never_crashes_it_exhaustively() {
             let chosen = random.usize(..children.len());
             return mangle(children[chosen], random);
         }
-        let odd = json!([null, -1, 0, 99, 1e300, "", "é\u{0}", "::", "0.0.0.0/0", [], {}, [[]], true]);
+        let odd = json!([
+            null,
+            -1,
+            0,
+            99,
+            1e300,
+            "",
+            "é\u{0}",
+            "::",
+            "0.0.0.0/0",
+            [],
+            {},
+            [[]],
+            true
+        ]);
         *value = random.choice(odd.as_array().unwrap()).unwrap().clone();
     }
     on_node(|node| {
-        let spec = node.pod("web").ports([tcp(PORT), mapping("udp", NODE, PORT)]);
+        let spec = node
+            .pod("web")
+            .ports([tcp(PORT), mapping("udp", NODE, PORT)]);
         let spec = spec.wiring(Wiring::Ptp).key("conditionsV4", ["-s", CLIENT]);
-        let web = spec.key("routes", json!([{"dst": "10.71.0.0/16", "mtu": 1340}])).wire();
+        let web = spec
+            .key("routes", json!([{"dst": "10.71.0.0/16", "mtu": 1340}]))
+            .wire();
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..200 {
             let mut call = web.call("ADD");

@@ -93,7 +93,10 @@ fn one_pod_may_hold_a_wildcard_a_host_ip_and_a_duplicate() {
 #[test]
 fn a_takeover_brings_its_own_policy() {
     on_node(|node| {
-        node.pod("old").ports([tcp(PORT)]).key("masqAll", true).start();
+        node.pod("old")
+            .ports([tcp(PORT)])
+            .key("masqAll", true)
+            .start();
         let new = node.pod("new").ports([tcp(PORT)]).start();
         assert_eq!(node.client.expect(&new, NODE, PORT), CLIENT);
     });
@@ -169,7 +172,10 @@ fn gc_drops_only_the_unlisted_attachments_of_its_network() {
     on_node(|node| {
         let spec = |name, port| node.pod(name).ports([tcp(port)]).version("1.1.0");
         let (leaked, kept) = (spec("leaked", PORT).start(), spec("kept", 8081).start());
-        let other = spec("other", 8082).network("other").wiring(Wiring::Ptp).start();
+        let other = spec("other", 8082)
+            .network("other")
+            .wiring(Wiring::Ptp)
+            .start();
         leaked.unplug();
         let valid = json!([{"containerID": kept.id, "ifname": "eth0"}]);
         gc("net", "cni.dev/valid-attachments", valid.clone());

@@ -8,7 +8,12 @@ use crate::{PORT, on_node};
 fn traffic_for_another_machine_passes_through() {
     on_node(|node| {
         let far = node.attach_far();
-        let ports = [tcp(PORT), udp(PORT), mapping("tcp", FAR, 8081), mapping("udp", FAR, 8081)];
+        let ports = [
+            tcp(PORT),
+            udp(PORT),
+            mapping("tcp", FAR, 8081),
+            mapping("udp", FAR, 8081),
+        ];
         let web = node.pod("web").ports(ports).start();
         node.client.expect(&web, NODE, PORT);
         for port in [PORT, 8081] {
@@ -24,7 +29,11 @@ fn traffic_for_another_machine_passes_through() {
 fn a_service_on_the_same_address_and_port_wins_and_sees_the_client() {
     on_node(|node| {
         let backend = node.pod("backend").wire();
-        let web = node.pod("web").ports([tcp(PORT)]).key("masqAll", true).start();
+        let web = node
+            .pod("web")
+            .ports([tcp(PORT)])
+            .key("masqAll", true)
+            .start();
         // Made after berth's chains, and then before them.
         for _ in 0..2 {
             node.iptables(&format!(
@@ -51,7 +60,11 @@ fn service_addresses_on_kube_ipvs0_are_spared() {
         // Not every kernel has the dummy driver that kube-proxy uses.
         node.ip("link add kube-ipvs0 type bridge; addr add 10.96.0.1/32 dev kube-ipvs0");
         node.ip("addr add fd00:96::1/128 dev kube-ipvs0 nodad; link set kube-ipvs0 up");
-        let web = node.pod("web").families(Families::Dual).ports(tcp_and_udp(PORT)).start();
+        let web = node
+            .pod("web")
+            .families(Families::Dual)
+            .ports(tcp_and_udp(PORT))
+            .start();
         node.client.expect(&web, NODE, PORT);
         for service in services {
             node.serve(service, PORT);
@@ -78,7 +91,9 @@ fn loopback_services_stay_as_they_were() {
         pod.ip(&format!("route add {LOCALHOST}/32 via {}", pod.gateway()));
         let closed = || {
             let tries = [(Proto::Tcp, 7000), (Proto::Udp, 7000), (Proto::Tcp, 8081)];
-            in_parallel(tries, |(proto, port)| pod.expect_nobody(proto, LOCALHOST, port));
+            in_parallel(tries, |(proto, port)| {
+                pod.expect_nobody(proto, LOCALHOST, port)
+            });
         };
         closed();
         node.flush_ruleset();
@@ -125,10 +140,18 @@ fn add_mends_a_table_whose_rules_were_flushed() {
 fn a_saved_ruleset_loads_again_and_still_works() {
     on_node(|node| {
         let dual = |name| node.pod(name).families(Families::Dual);
-        let ports = [tcp(PORT), udp(PORT), mapping("tcp", NODE6, 8083), mapping("udp", NODE, 8083)];
+        let ports = [
+            tcp(PORT),
+            udp(PORT),
+            mapping("tcp", NODE6, 8083),
+            mapping("udp", NODE, 8083),
+        ];
         let web = dual("web").ports(ports).start();
         let picky = (dual("picky").ports([tcp(8081)]).key("masqAll", true))
-            .key("conditionsV4", ["-s", "192.0.2.0/24,10.0.0.0/8", "!", "-i", "eth+"])
+            .key(
+                "conditionsV4",
+                ["-s", "192.0.2.0/24,10.0.0.0/8", "!", "-i", "eth+"],
+            )
             .key("conditionsV6", ["ip6 daddr != fd00::/8"])
             .start();
         let raw = dual("raw").ports([tcp(8082)]).key("snat", false).start();
@@ -157,7 +180,13 @@ fn nothing_but_its_own_table_changes() {
     on_node(|node| {
         let web = node.pod("web").ports(tcp_and_udp(PORT)).wire();
         node.iptables("*nat\n-A POSTROUTING -s 10.1.0.0/16 -j MASQUERADE\nCOMMIT");
-        let observe = || (node.ruleset(), node.run("ip rule"), node.run("ip -4 route show table all"));
+        let observe = || {
+            (
+                node.ruleset(),
+                node.run("ip rule"),
+                node.run("ip -4 route show table all"),
+            )
+        };
         let before = observe();
         web.add();
         assert!(!node.ruleset().contains(" mark "), "{}", node.ruleset());
@@ -172,8 +201,15 @@ fn nothing_but_its_own_table_changes() {
 fn connections_outlive_other_pods_and_a_takeover() {
     on_node(|node| {
         let web = node.pod("web").ports([tcp(PORT)]).start();
-        let connections = [node.client.connect(Proto::Tcp, NODE, PORT), node.connect(Proto::Tcp, LOCALHOST, PORT)];
-        let expect = || connections.iter().for_each(|connection| connection.expect(&web));
+        let connections = [
+            node.client.connect(Proto::Tcp, NODE, PORT),
+            node.connect(Proto::Tcp, LOCALHOST, PORT),
+        ];
+        let expect = || {
+            connections
+                .iter()
+                .for_each(|connection| connection.expect(&web))
+        };
         expect();
         node.pod("brief").ports(tcp_and_udp(8081)).start().delete();
         web.add();
@@ -189,7 +225,10 @@ fn del_clears_what_portmap_made_before_the_switch() {
         node.serve(NODE, PORT);
         let web = node.pod("web").ports([tcp(PORT)]).wire();
         for backend in ["iptables", "nftables"] {
-            web.call("ADD").reference("portmap").set("backend", backend).ok();
+            web.call("ADD")
+                .reference("portmap")
+                .set("backend", backend)
+                .ok();
             node.client.expect(&web, NODE, PORT);
             web.call("DEL").set("backend", backend).ok();
             node.client.expect(node, NODE, PORT);

@@ -64,7 +64,10 @@ fn ipv4_in_nftables_words() {
         let table = [
             ("ip saddr 192.0.2.0/24", [true, true, false]),
             ("ip saddr != 192.0.2.100", [false, false, true]),
-            ("ip saddr { 10.0.0.0/8, 198.51.100.100 }", [false, false, true]),
+            (
+                "ip saddr { 10.0.0.0/8, 198.51.100.100 }",
+                [false, false, true],
+            ),
             ("ip daddr != { 192.0.2.2, 10.0.0.1 }", [true, false, true]),
             ("iifname \"to-c*\"", [true, true, false]),
             ("iifname != to-client", [false, false, true]),

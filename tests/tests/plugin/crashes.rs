@@ -44,7 +44,10 @@ fn del_cleans_up_after_a_killed_first_add_exhaustively() {
 #[test]
 fn a_killed_takeover_is_all_or_nothing_and_can_be_retried_exhaustively() {
     on_node(|node| {
-        let (old, web) = (node.pod("old").ports(tcp_and_udp(PORT)).wire(), victim(node));
+        let (old, web) = (
+            node.pod("old").ports(tcp_and_udp(PORT)).wire(),
+            victim(node),
+        );
         let who = |proto| eventually(|| Ok(node.client.ask(proto, NODE, PORT)?)).who;
         at_every_instant(|calls| {
             old.add();
@@ -72,7 +75,10 @@ fn a_killed_del_can_be_retried_exhaustively() {
             flow.expect(&web);
             let killed = del(&web).killed_after(calls);
             node.client.expect(&other, NODE, 8081);
-            del(&web).without("prevResult").without("runtimeConfig").ok();
+            del(&web)
+                .without("prevResult")
+                .without("runtimeConfig")
+                .ok();
             web.is_forgotten().unwrap();
             flow.expect(node);
             killed
@@ -86,8 +92,16 @@ fn damaged_or_lost_records_stop_neither_add_nor_del() {
         let web = victim(node);
         let other = node.pod("other").ports([tcp(PORT)]).wire();
         let damages: [&dyn Fn(); 3] = [
-            &|| files::tree(files::STATE_DIR).iter().for_each(|path| files::write(path, "")),
-            &|| files::tree(files::STATE_DIR).iter().for_each(|path| files::write(path, b"\xff{")),
+            &|| {
+                files::tree(files::STATE_DIR)
+                    .iter()
+                    .for_each(|path| files::write(path, ""))
+            },
+            &|| {
+                files::tree(files::STATE_DIR)
+                    .iter()
+                    .for_each(|path| files::write(path, b"\xff{"))
+            },
             &|| fs::remove_dir_all(files::STATE_DIR).unwrap(),
         ];
         for damage in damages {

@@ -1,6 +1,5 @@
 //! What needs the drivers of a distribution's kernel: SCTP, IPVS and WireGuard.
 
-
 use berth_tests::*;
 
 use crate::{PORT, on_node};
@@ -13,7 +12,10 @@ fn sctp_in_vm() {
         let web = spec.ports([mapping("sctp", "", PORT)]).start();
         for (wildcard, address, client) in [("0.0.0.0", NODE, CLIENT), ("::", NODE6, CLIENT6)] {
             web.serve_over(Proto::Sctp, wildcard, POD_PORT);
-            assert_eq!(node.client.expect_over(&web, Proto::Sctp, address, PORT), client);
+            assert_eq!(
+                node.client.expect_over(&web, Proto::Sctp, address, PORT),
+                client
+            );
             node.client.expect_nobody(Proto::Tcp, address, PORT);
         }
         web.call("CHECK").ok();
@@ -27,9 +29,14 @@ fn sctp_in_vm() {
 fn an_ipvs_service_keeps_its_port_in_vm() {
     on_node(|node| {
         let (service, backend) = ("10.96.0.10", node.pod("backend").wire());
-        node.ip(&format!("link add kube-ipvs0 type dummy; addr add {service}/32 dev kube-ipvs0"));
+        node.ip(&format!(
+            "link add kube-ipvs0 type dummy; addr add {service}/32 dev kube-ipvs0"
+        ));
         node.run(&format!("ipvsadm -A -t {service}:{PORT} -s rr"));
-        node.run(&format!("ipvsadm -a -t {service}:{PORT} -r {}:80 -m", backend.address()));
+        node.run(&format!(
+            "ipvsadm -a -t {service}:{PORT} -r {}:80 -m",
+            backend.address()
+        ));
         node.sysctl("ipv4/vs/conntrack", "1");
         node.client.expect(&backend, service, PORT);
 
@@ -44,10 +51,17 @@ fn an_ipvs_service_keeps_its_port_in_vm() {
 #[ignore = "needs the VM"]
 fn wireguard_tunnels_open_the_gate_in_vm() {
     on_node(|node| {
-        files::write("/run/flannel/subnet.env", "FLANNEL_NETWORK=10.244.0.0/16\nFLANNEL_SUBNET=10.244.0.1/24\n");
+        files::write(
+            "/run/flannel/subnet.env",
+            "FLANNEL_NETWORK=10.244.0.0/16\nFLANNEL_SUBNET=10.244.0.1/24\n",
+        );
         for (primary, link) in [("flannel", "flannel-wg"), ("calico", "wireguard.cali")] {
             node.ip(&format!("link add {link} up type wireguard"));
-            let web = node.pod(primary).key("primary", primary).key("waitSeconds", 120).wire();
+            let web = node
+                .pod(primary)
+                .key("primary", primary)
+                .key("waitSeconds", 120)
+                .wire();
             let mut add = web.call("ADD").spawn();
             add.expect_blocked(&format!("with {link} unaddressed"));
             node.ip(&format!("addr add 10.244.0.0/32 dev {link}"));
@@ -73,12 +87,16 @@ fn birds_routes_over_tunl0_do_not_open_the_gate_in_vm() {
         let _daemons = [bird(&node, 0, NODE, PEER), bird(&node.peer, 1, PEER, NODE)];
         eventually(|| {
             let routes = [node.route_to(TARGET), node.peer.route_to("10.244.0.1")];
-            let learnt = |route: &serde_json::Value| route["dev"] == "tunl0" && route["protocol"] == "bird";
+            let learnt =
+                |route: &serde_json::Value| route["dev"] == "tunl0" && route["protocol"] == "bird";
             anyhow::ensure!(routes.iter().all(learnt), "BIRD has made only {routes:?}");
             Ok(())
         });
         // The fault: the route is there, and its source is the uplink's.
-        assert_eq!(node.show(&format!("route get {TARGET}"))[0]["prefsrc"], NODE);
+        assert_eq!(
+            node.show(&format!("route get {TARGET}"))[0]["prefsrc"],
+            NODE
+        );
 
         let spec = node.pod("web").wiring(Wiring::Calico).ports([tcp(PORT)]);
         let web = spec.key("primary", "calico").key("waitSeconds", 120).wire();

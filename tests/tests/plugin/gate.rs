@@ -11,15 +11,24 @@ const TRY_AGAIN: u64 = 11;
 
 fn gated(node: &Node, name: &str, kind: Kind) -> Pod {
     let routed = matches!(kind.name(), "calico" | "canal");
-    let wiring = if routed { Wiring::Calico } else { Wiring::Bridge };
+    let wiring = if routed {
+        Wiring::Calico
+    } else {
+        Wiring::Bridge
+    };
     let spec = node.pod(name).wiring(wiring).ports([tcp(PORT)]);
-    spec.key("primary", kind.name()).key("waitSeconds", 120).wire()
+    spec.key("primary", kind.name())
+        .key("waitSeconds", 120)
+        .wire()
 }
 
 /// Asks the gate without waiting.
 fn passes(pod: &Pod) -> bool {
     let outcome = pod.call("ADD").set("waitSeconds", 0).run();
-    assert!(outcome.success() || outcome.refused().code == TRY_AGAIN, "{outcome}");
+    assert!(
+        outcome.success() || outcome.refused().code == TRY_AGAIN,
+        "{outcome}"
+    );
     outcome.success()
 }
 
@@ -88,17 +97,25 @@ fn calico_without_a_tunnel_or_a_block_goes_by_felix() {
 #[test]
 fn routes_over_a_tunnel_with_no_address_hold_it() {
     in_cluster(|node| {
-        node.primary(Kind::CalicoIpip).without(Step::Address).finish();
+        node.primary(Kind::CalicoIpip)
+            .without(Step::Address)
+            .finish();
         let web = gated(node, "web", Kind::CalicoIpip);
         let error = web.call("ADD").set("waitSeconds", 0).refused();
-        assert!(error.code == TRY_AGAIN && error.text.contains("tunl0"), "{error:?}");
+        assert!(
+            error.code == TRY_AGAIN && error.text.contains("tunl0"),
+            "{error:?}"
+        );
     });
 }
 
 #[test]
 fn it_closes_when_the_tunnel_loses_its_address() {
     in_cluster(|node| {
-        let (mut flannel, web) = (node.primary(Kind::Flannel), gated(node, "web", Kind::Flannel));
+        let (mut flannel, web) = (
+            node.primary(Kind::Flannel),
+            gated(node, "web", Kind::Flannel),
+        );
         flannel.finish();
         assert!(passes(&web));
         node.ip("addr flush dev flannel.1");
@@ -148,7 +165,10 @@ fn a_wait_that_runs_out_says_why_and_leaves_nothing() {
         let started = Instant::now();
         let error = web.call("ADD").refused();
         assert!(started.elapsed() >= Duration::from_secs(1));
-        assert!(error.code == TRY_AGAIN && error.text.contains("vpn0"), "{error:?}");
+        assert!(
+            error.code == TRY_AGAIN && error.text.contains("vpn0"),
+            "{error:?}"
+        );
         web.is_forgotten().unwrap();
         web.call("DEL").without("prevResult").ok();
     });
@@ -157,7 +177,10 @@ fn a_wait_that_runs_out_says_why_and_leaves_nothing() {
 #[test]
 fn a_held_add_blocks_no_other_call() {
     on_node(|node| {
-        let (held, free) = (gated(node, "held", Kind::Flannel), node.pod("free").ports([tcp(8081)]).wire());
+        let (held, free) = (
+            gated(node, "held", Kind::Flannel),
+            node.pod("free").ports([tcp(8081)]).wire(),
+        );
         let mut add = held.call("ADD").spawn();
         add.expect_blocked("without flannel");
         for verb in ["ADD", "CHECK", "DEL"] {
@@ -171,7 +194,10 @@ fn a_held_add_blocks_no_other_call() {
 fn the_hold_ends_and_each_outage_gets_its_own() {
     on_node(|node| {
         let spec = |name| node.pod(name).ports([tcp(PORT)]).key("waitFor", ["vpn0"]);
-        let web = spec("web").key("holdSeconds", 2).key("waitSeconds", 120).wire();
+        let web = spec("web")
+            .key("holdSeconds", 2)
+            .key("waitSeconds", 120)
+            .wire();
         let strict = spec("strict").key("holdSeconds", 0).wire();
         // The clock starts at the first held ADD, not at boot or at a pod's birth.
         sleep(Duration::from_secs(2));

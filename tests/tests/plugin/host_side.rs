@@ -13,7 +13,9 @@ const ROUTED: [(Wiring, &str); 4] = [
 ];
 
 fn routed_pods(node: &Cluster) -> impl Iterator<Item = (u16, Pod)> {
-    node.primary(Kind::CalicoVxlan).without(Step::Files).finish();
+    node.primary(Kind::CalicoVxlan)
+        .without(Step::Files)
+        .finish();
     (PORT..).zip(ROUTED).map(|(port, (wiring, primary))| {
         let spec = node.pod(&format!("{wiring:?}-{primary}")).wiring(wiring);
         (port, spec.key("primary", primary).ports([tcp(port)]).wire())
@@ -51,7 +53,10 @@ fn a_veth_that_is_gone_fails_add() {
             node.ip(&format!("link del {}", pod.veth));
             let error = pod.call("ADD").refused();
             assert!(error.text.contains(&pod.veth), "{error:?}");
-            pod.call("DEL").without("prevResult").env("CNI_PATH", isolate::BIN).ok();
+            pod.call("DEL")
+                .without("prevResult")
+                .env("CNI_PATH", isolate::BIN)
+                .ok();
             pod.is_forgotten().unwrap();
         }
     });
@@ -60,8 +65,13 @@ fn a_veth_that_is_gone_fails_add() {
 #[test]
 fn a_pod_without_ports_is_mended_in_both_families() {
     in_cluster(|node| {
-        node.primary(Kind::CalicoVxlan).without(Step::Files).finish();
-        let spec = node.pod("web").wiring(Wiring::Calico).families(Families::Dual);
+        node.primary(Kind::CalicoVxlan)
+            .without(Step::Files)
+            .finish();
+        let spec = node
+            .pod("web")
+            .wiring(Wiring::Calico)
+            .families(Families::Dual);
         let web = spec.key("primary", "calico").wire();
         node.ip(&format!("link set {} down", web.veth));
         web.add();
@@ -76,7 +86,11 @@ fn a_pod_without_ports_is_mended_in_both_families() {
 #[test]
 fn other_shapes_get_no_host_route() {
     on_node(|node| {
-        for (wiring, primary) in [(Wiring::Bridge, "none"), (Wiring::Weave, "none"), (Wiring::Cilium, "cilium")] {
+        for (wiring, primary) in [
+            (Wiring::Bridge, "none"),
+            (Wiring::Weave, "none"),
+            (Wiring::Cilium, "cilium"),
+        ] {
             let spec = node.pod(&format!("{wiring:?}")).wiring(wiring);
             let pod = spec.key("primary", primary).wire();
             // Cilium forwards in BPF, and by default has no route for each pod.

@@ -5,12 +5,12 @@
 
 mod bad_input;
 mod claims;
-mod conditions;
 mod coexistence;
+mod conditions;
 mod crashes;
+mod drivers;
 mod gate;
 mod host_side;
-mod drivers;
 mod ports;
 mod protocol;
 mod routes;

@@ -87,7 +87,11 @@ fn host_ip_narrows_a_mapping() {
 fn an_unspecified_host_ip_selects_its_family() {
     on_node(|node| {
         let ports = [mapping("tcp", "0.0.0.0", 8004), mapping("tcp", "::", 8006)];
-        let web = node.pod("web").ports(ports).families(Families::Dual).start();
+        let web = node
+            .pod("web")
+            .ports(ports)
+            .families(Families::Dual)
+            .start();
         node.client.expect(&web, NODE_B, 8004);
         node.client.expect_nobody(Proto::Tcp, NODE6, 8004);
         node.client.expect(&web, NODE6, 8006);
@@ -137,7 +141,10 @@ fn del_releases_both_families() {
 fn one_host_port_range_reaches_several_container_ports() {
     on_node(|node| {
         let to = |host: u16, pod: u16| json!({"hostPort": host, "containerPort": pod, "protocol": "TCP"});
-        let web = node.pod("web").ports([to(1, 81), to(65535, 80), to(2, 82)]).start();
+        let web = node
+            .pod("web")
+            .ports([to(1, 81), to(65535, 80), to(2, 82)])
+            .start();
         web.serve("0.0.0.0", 81);
         node.client.expect(&web, NODE, 1);
         node.client.expect(&web, NODE, 65535);
@@ -148,14 +155,24 @@ fn one_host_port_range_reaches_several_container_ports() {
 #[test]
 fn masq_all_hides_every_caller_of_that_pod_only() {
     on_node(|node| {
-        let dual = |name, port| node.pod(name).families(Families::Dual).ports(tcp_and_udp(port));
+        let dual = |name, port| {
+            node.pod(name)
+                .families(Families::Dual)
+                .ports(tcp_and_udp(port))
+        };
         let hidden = dual("hidden", PORT).key("masqAll", true).start();
         let plain = dual("plain", 8081).start();
-        assert_eq!(node.client.expect_both(&hidden, NODE, PORT), hidden.gateway());
+        assert_eq!(
+            node.client.expect_both(&hidden, NODE, PORT),
+            hidden.gateway()
+        );
         assert_ne!(node.client.expect_both(&hidden, NODE6, PORT), CLIENT6);
         node.expect_both(&hidden, LOCALHOST, PORT);
         assert_eq!(node.client.expect_both(&plain, NODE, 8081), CLIENT);
-        assert_eq!(node.client.expect(&hidden, hidden.address(), POD_PORT), CLIENT);
+        assert_eq!(
+            node.client.expect(&hidden, hidden.address(), POD_PORT),
+            CLIENT
+        );
     });
 }
 
@@ -175,7 +192,11 @@ fn snat_false_never_changes_a_source() {
 #[test]
 fn ipv6_loopback_does_not_hang() {
     on_node(|node| {
-        let web = node.pod("web").ports([tcp(PORT)]).families(Families::Dual).start();
+        let web = node
+            .pod("web")
+            .ports([tcp(PORT)])
+            .families(Families::Dual)
+            .start();
         node.expect(&web, NODE6, PORT);
         let answer = node.ask_within(poll::PATIENCE, Proto::Tcp, "::1", PORT);
         assert_eq!(answer.unwrap_err().kind(), ErrorKind::ConnectionRefused);
@@ -226,7 +247,10 @@ fn the_target_is_the_first_address_of_the_pod_link() {
         let web = node.pod("web").ports([tcp(PORT)]).wire();
         let mut result = web.result.clone();
         let second_link = json!({"name": "net1", "sandbox": web.netns});
-        result["interfaces"].as_array_mut().unwrap().push(second_link);
+        result["interfaces"]
+            .as_array_mut()
+            .unwrap()
+            .push(second_link);
         result["ips"] = json!([
             {"address": "10.244.0.1/24", "interface": 0},
             {"address": "10.9.9.9/24", "interface": 3},

@@ -91,7 +91,8 @@ fn no_mappings_in_any_spelling_changes_nothing() {
 fn portmaps_keys_are_accepted_in_any_letter_case() {
     on_node(|node| {
         let web = node.pod("web").wire();
-        let ports = json!([{"HOSTPORT": PORT, "containerport": 80, "Protocol": "Tcp", "hostIp": NODE_B}]);
+        let ports =
+            json!([{"HOSTPORT": PORT, "containerport": 80, "Protocol": "Tcp", "hostIp": NODE_B}]);
         for (key, value) in [
             ("backend", json!("iptables")),
             ("Backend", json!("nftables")),
@@ -168,11 +169,17 @@ fn it_needs_no_file_but_itself_and_the_pod() {
         isolate::bind(&web.netns, format!("{root}/pod"));
         isolate::mount_new("proc", &format!("{root}/proc"), "");
         let run = |verb| {
-            let call = web.call(verb).program("/berth").env("CNI_NETNS", "/pod").without("PATH");
+            let call = web
+                .call(verb)
+                .program("/berth")
+                .env("CNI_NETNS", "/pod")
+                .without("PATH");
             let mut command = call.command();
             // SAFETY: the closure makes one system call, which is safe between fork and exec.
             unsafe { command.pre_exec(move || Ok(nix::unistd::chroot(root)?)) };
-            Running::start(&mut command, call.conf.to_string()).wait().ok();
+            Running::start(&mut command, call.conf.to_string())
+                .wait()
+                .ok();
         };
         run("ADD");
         node.client.expect_both(&web, NODE, PORT);
@@ -189,7 +196,11 @@ fn names_that_look_like_paths_or_rules_stay_text() {
         let arguments = "K8S_POD_NAME=\"; flush ruleset #\n../../x;K8S_POD_NAMESPACE=\u{1b}[2J;odd";
         let long_id = "a".repeat(300);
         for id in [&web.id, &long_id] {
-            let call = |verb| web.call(verb).env("CNI_ARGS", arguments).env("CNI_CONTAINERID", id);
+            let call = |verb| {
+                web.call(verb)
+                    .env("CNI_ARGS", arguments)
+                    .env("CNI_CONTAINERID", id)
+            };
             if id == &long_id && !call("ADD").run().success() {
                 assert!(call("ADD").refused().text.contains("CNI_CONTAINERID"));
             } else {

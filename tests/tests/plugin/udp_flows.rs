@@ -13,7 +13,12 @@ fn a_running_flow_follows_the_port() {
             node.connect(Proto::Udp, LOCALHOST, PORT),
         ];
         let expect = |owner: &Host| flows.iter().for_each(|flow| flow.expect(owner));
-        let start = |name| node.pod(name).families(Families::Dual).ports([udp(PORT)]).start();
+        let start = |name| {
+            node.pod(name)
+                .families(Families::Dual)
+                .ports([udp(PORT)])
+                .start()
+        };
         for address in [NODE, NODE6, LOCALHOST] {
             node.serve(address, PORT);
         }
@@ -43,7 +48,10 @@ fn a_flow_that_nobody_answered_reaches_the_pod() {
 fn other_flows_are_spared() {
     on_node(|node| {
         let far = node.attach_far();
-        let keeper = node.pod("keeper").ports([mapping("udp", NODE_B, PORT)]).start();
+        let keeper = node
+            .pod("keeper")
+            .ports([mapping("udp", NODE_B, PORT)])
+            .start();
         far.serve(FAR, PORT);
         node.serve(NODE, PORT);
         node.serve(NODE, 8081);
@@ -62,7 +70,11 @@ fn other_flows_are_spared() {
             let table = node.run("conntrack --dump");
             for flow in &spared {
                 let listed = table.contains(&format!("sport={} ", flow.source_port()));
-                assert!(listed, "{verb} removed flow {}:\n{table}", flow.source_port());
+                assert!(
+                    listed,
+                    "{verb} removed flow {}:\n{table}",
+                    flow.source_port()
+                );
             }
         }
         spared[3].expect(&keeper);
