@@ -9,6 +9,7 @@ use std::time::Duration;
 use std::{env, thread};
 
 use nix::mount::{MsFlags, mount};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::{prctl, signal::Signal};
 use nix::unistd::geteuid;
 
@@ -158,6 +159,9 @@ fn make_private() {
     for folder in ["/run/netns", "/run/rig/tmp", "/var/lib/cni"] {
         make_folder(folder);
     }
+    // Every pod of a full node listens in this one process.
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).expect("reading the limit on files");
+    setrlimit(Resource::RLIMIT_NOFILE, most, most).expect("raising the limit on files");
 }
 
 /// Makes `/sys/class/net` describe this network namespace, and leaves the cgroups in view.

@@ -45,12 +45,22 @@ impl Deref for Node {
 
 impl Node {
     pub fn boot() -> Self {
-        let host = boot_host();
+        Self::on(Host::current("node"), "client")
+    }
+
+    /// A further node, in a namespace of its own. Call plugins for it inside [`Host::enter`].
+    pub fn another(name: &str) -> Self {
+        Self::on(Host::new(name), &format!("{name}c"))
+    }
+
+    fn on(host: Host, client: &str) -> Self {
+        let host = booted(host);
         let v4 = (&*format!("{NODE}/24"), &*format!("{CLIENT}/24"));
         let v6 = (&*format!("{NODE6}/64"), &*format!("{CLIENT6}/64"));
-        let client = host.attach("client", &[v4, v6]);
+        let client = host.attach(client, &[v4, v6]);
         host.ip(&format!(
-            "addr add {NODE_B}/24 dev to-client; route add default via {CLIENT}"
+            "addr add {NODE_B}/24 dev to-{}; route add default via {CLIENT}",
+            client.name
         ));
         Self { host, client }
     }
@@ -82,8 +92,7 @@ fn bridge_netfilter(host: &Host, on: bool) {
     }
 }
 
-fn boot_host() -> Host {
-    let host = Host::current("node");
+fn booted(host: Host) -> Host {
     host.forward();
     host.ip("link set lo up");
     bridge_netfilter(&host, true);
@@ -121,7 +130,11 @@ impl Deref for Cluster {
 
 impl Cluster {
     pub fn boot() -> Self {
-        let (host, router, peer) = (boot_host(), Host::new("router"), Host::new("peer"));
+        let (host, router, peer) = (
+            booted(Host::current("node")),
+            Host::new("router"),
+            Host::new("peer"),
+        );
         router.ip(&format!(
             "link set lo up; addr add {REMOTE}/32 dev lo
              link add lan up type bridge; addr add {ROUTER}/24 dev lan

@@ -31,7 +31,7 @@ pub struct PodSpec {
 }
 
 impl PodSpec {
-    pub(crate) fn new(node: &Host, name: &str) -> Self {
+    pub fn new(node: &Host, name: &str) -> Self {
         static SERIAL: AtomicUsize = AtomicUsize::new(0);
         Self {
             node: node.clone(),

@@ -278,6 +278,11 @@ impl Connection {
         })
     }
 
+    /// Sends one packet, and does not wait for what becomes of it.
+    pub fn send(&self) {
+        let _ = self.socket.send(b"?");
+    }
+
     /// Sends one packet, so that conntrack knows the flow; nobody need answer.
     pub fn poke(&self) {
         let _ = self.ask_within(Duration::from_millis(50));
