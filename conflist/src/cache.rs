@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::chain::{BERTH, Network, PORTMAP, wrappers};
@@ -49,7 +50,7 @@ pub struct Cached {
     pub deleted_with_own_chain: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Pod {
     pub namespace: String,
     pub name: String,
@@ -223,15 +224,20 @@ impl Pod {
                 _ => Err(Invalid::new(pair, "want a key and a value")),
             }
         })?;
+        Ok(Self::from_args(&args))
+    }
+
+    /// The pod that the pairs of `CNI_ARGS` name.
+    pub fn from_args(args: &[(&str, &str)]) -> Option<Self> {
         let arg = |wanted| {
             let found = args.iter().find(|(key, _)| *key == wanted);
             found.map(|(_, value)| (*value).to_owned())
         };
         let named = arg("K8S_POD_NAMESPACE").zip(arg("K8S_POD_NAME"));
-        Ok(named.map(|(namespace, name)| Self {
+        named.map(|(namespace, name)| Self {
             namespace,
             name,
             uid: arg("K8S_POD_UID"),
-        }))
+        })
     }
 }

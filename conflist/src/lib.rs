@@ -4,6 +4,7 @@ pub mod cache;
 pub mod chain;
 pub mod entry;
 pub mod file;
+pub mod invoke;
 pub mod json;
 pub mod result;
 pub mod version;

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use ipnetwork::IpNetwork;
-use netlink_packet_core::{DecodeError, NLM_F_DUMP, Parseable};
+use netlink_packet_core::{DecodeError, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REPLACE, Parseable};
 use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
 
@@ -29,6 +29,15 @@ impl Address {
             IpAddr::V4(address) => address.is_link_local(),
             IpAddr::V6(address) => address.is_unicast_link_local(),
         }
+    }
+
+    fn message(&self) -> AddressMessage {
+        let mut message = AddressMessage::default();
+        message.header.family = super::Family::of(self.ip()).into();
+        message.header.prefix_len = self.network.prefix();
+        message.header.index = self.link;
+        (message.attributes).push(AddressAttribute::Local(self.ip()));
+        message
     }
 
     /// `None` for a family other than IP.
@@ -57,6 +66,12 @@ impl RouteSocket {
         self.get_addresses(AddressMessage::default())
     }
 
+    pub fn addresses_of_family(&mut self, family: super::Family) -> Result<Vec<Address>> {
+        let mut message = AddressMessage::default();
+        message.header.family = family.into();
+        self.get_addresses(message)
+    }
+
     /// The addresses of one link; none if it is gone.
     pub fn addresses_of(&mut self, link: u32) -> Result<Vec<Address>> {
         let mut message = AddressMessage::default();
@@ -71,13 +86,21 @@ impl RouteSocket {
         (self.get_addresses(message)).or_else(|error| error.or(&[Errno::EINVAL], Vec::new()))
     }
 
+    /// The address is usable at once: IPv6 does not look for duplicates.
+    pub fn add_address(&mut self, address: &Address) -> Result<()> {
+        let mut message = address.message();
+        message.header.flags = AddressHeaderFlags::Nodad;
+        let what = format!("add the address {}", address.network);
+        self.change(
+            &what,
+            Message::NewAddress(message),
+            NLM_F_CREATE | NLM_F_REPLACE,
+        )
+    }
+
     /// Succeeds if the address is gone already.
     pub fn delete_address(&mut self, address: &Address) -> Result<()> {
-        let mut message = AddressMessage::default();
-        message.header.family = super::Family::of(address.ip()).into();
-        message.header.prefix_len = address.network.prefix();
-        message.header.index = address.link;
-        (message.attributes).push(AddressAttribute::Local(address.ip()));
+        let message = address.message();
         let what = format!("delete the address {}", address.network);
         (self.change(&what, Message::DelAddress(message), 0))
             .or_else(|error| error.or(&[Errno::EADDRNOTAVAIL, Errno::ENODEV], ()))

@@ -1,10 +1,13 @@
 //! Links.
 
-use netlink_packet_core::{DecodeError, NLM_F_DUMP};
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use netlink_packet_core::{DecodeError, NLM_F_DUMP, Parseable};
 use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_packet_route::link::{
     InfoKind, LinkAttribute, LinkExtentMask, LinkFlags, LinkHeader, LinkInfo, LinkMessage,
 };
+use netlink_packet_route::nsid::{NsidAttribute, NsidMessage};
 use nix::libc::{
     IFLA_ADDRESS, IFLA_IFNAME, IFLA_INFO_DATA, IFLA_INFO_KIND, IFLA_LINK, IFLA_LINK_NETNSID,
     IFLA_LINKINFO, IFLA_MASTER, IFLA_MTU, ifinfomsg,
@@ -118,6 +121,27 @@ impl RouteSocket {
         let message = Message::DelLink(by_index(link.index));
         (self.change(&format!("delete the link {}", link.name), message, 0))
             .or_else(|error| error.or(&[Errno::ENODEV], ()))
+    }
+
+    /// The id by which this namespace knows the one that `netns` has open, if it has one.
+    pub fn netns_id(&mut self, netns: BorrowedFd<'_>) -> Result<Option<i32>> {
+        let mut message = NsidMessage::default();
+        (message.attributes).push(NsidAttribute::Fd(netns.as_raw_fd().cast_unsigned()));
+        let ids = self.query(
+            "identify a namespace",
+            Message::GetNsId(message),
+            0,
+            |payload| {
+                Ok(NsidMessage::parse(payload)?
+                    .attributes
+                    .iter()
+                    .find_map(|attribute| match attribute {
+                        NsidAttribute::Id(id) if *id >= 0 => Some(*id),
+                        _ => None,
+                    }))
+            },
+        )?;
+        Ok(ids.first().copied())
     }
 
     fn get_link(&mut self, message: LinkMessage) -> Result<Option<Link>> {

@@ -1,12 +1,17 @@
 //! Blocking netlink: every kernel call that berth makes is written here, once.
 
 mod address;
+pub mod conntrack;
 mod inventory;
 mod link;
+mod netfilter;
+pub mod nft;
 mod openvswitch;
 mod policy;
 mod route;
 mod socket;
+
+use std::net::IpAddr;
 
 use netlink_packet_core::{Emitable, NetlinkSerializable};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
@@ -16,6 +21,7 @@ use serde::{Deserialize, Serialize};
 pub use self::address::Address;
 pub use self::inventory::Inventory;
 pub use self::link::{Link, Peer};
+pub use self::netfilter::NetfilterSocket;
 pub use self::policy::PolicyRule;
 pub use self::route::{Lookup, MAIN_TABLE, Route, RouteFilter, RouteKind};
 pub use self::socket::{Error, Result};
@@ -32,11 +38,19 @@ pub enum Family {
 impl Family {
     pub const BOTH: [Self; 2] = [Self::V4, Self::V6];
 
-    pub fn of(address: std::net::IpAddr) -> Self {
+    pub fn of(address: IpAddr) -> Self {
         if address.is_ipv4() {
             Self::V4
         } else {
             Self::V6
+        }
+    }
+
+    /// The length of an address in bytes.
+    pub fn width(self) -> usize {
+        match self {
+            Self::V4 => 4,
+            Self::V6 => 16,
         }
     }
 }
@@ -77,10 +91,33 @@ impl RouteSocket {
     }
 }
 
-fn request(message: &RouteNetlinkMessage, flags: u16) -> Request {
-    let mut payload = vec![0; Emitable::buffer_len(message)];
-    message.emit(&mut payload);
-    let kind = NetlinkSerializable::message_type(message);
+/// Both of berth's sockets. The second opens on first use, as most pods have no hostPort.
+pub struct Kernel {
+    pub routes: RouteSocket,
+    netfilter: Option<NetfilterSocket>,
+}
+
+impl Kernel {
+    pub fn open() -> Result<Self> {
+        Ok(Self {
+            routes: RouteSocket::open()?,
+            netfilter: None,
+        })
+    }
+
+    pub fn netfilter(&mut self) -> Result<&mut NetfilterSocket> {
+        let socket = self
+            .netfilter
+            .take()
+            .map_or_else(NetfilterSocket::open, Ok)?;
+        Ok(self.netfilter.insert(socket))
+    }
+}
+
+fn request(message: &impl NetlinkSerializable, flags: u16) -> Request {
+    let mut payload = vec![0; message.buffer_len()];
+    message.serialize(&mut payload);
+    let kind = message.message_type();
     Request {
         kind,
         flags,
@@ -117,4 +154,18 @@ pub fn attribute(bytes: &[u8], wanted: u16) -> Option<&[u8]> {
 pub fn text(bytes: &[u8]) -> String {
     let name = bytes.split(|byte| *byte == 0).next().unwrap_or_default();
     String::from_utf8_lossy(name).into_owned()
+}
+
+/// An address as packets carry it.
+pub fn octets(address: IpAddr) -> Vec<u8> {
+    match address {
+        IpAddr::V4(address) => address.octets().into(),
+        IpAddr::V6(address) => address.octets().into(),
+    }
+}
+
+/// The address in 4 or 16 bytes.
+pub fn from_octets(bytes: &[u8]) -> Option<IpAddr> {
+    let v4 = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
+    v4.or(<[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok()
 }

@@ -255,6 +255,13 @@ impl RouteSocket {
         Ok(None)
     }
 
+    /// Adds the route ahead of any IPv4 route with the same destination, table and priority.
+    pub fn add_route(&mut self, route: &Route) -> Result<()> {
+        let message = Message::NewRoute(route.message());
+        (self.change(&format!("add the route {route}"), message, NLM_F_CREATE))
+            .or_else(|error| error.or(&[Errno::EEXIST], ()))
+    }
+
     /// Adds the route, in place of one with the same destination, table and priority.
     pub fn replace_route(&mut self, route: &Route) -> Result<()> {
         let message = Message::NewRoute(route.message());

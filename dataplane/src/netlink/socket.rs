@@ -7,9 +7,12 @@ use netlink_packet_core::{
     NetlinkBuffer,
 };
 use nix::errno::Errno;
+use nix::libc::{ENOBUFS, MSG_DONTWAIT};
+use nix::sys::socket::setsockopt;
+use nix::sys::socket::sockopt::{SndBuf, SndBufForce};
 
 /// The kernel fills no datagram beyond 32 KiB unless one message needs it.
-const DATAGRAM_BYTES: usize = 64 * 1024;
+pub(super) const DATAGRAM_BYTES: usize = 64 * 1024;
 const HEADER_BYTES: usize = 16;
 /// How often a dump is repeated when the kernel's state changes under it.
 const DUMP_TRIES: usize = 16;
@@ -120,6 +123,41 @@ impl Socket {
         Err(Error::new(what, Errno::EAGAIN))
     }
 
+    /// Sends requests that the kernel answers only to refuse; `what` describes one by its index.
+    pub fn call_silent(
+        &mut self,
+        requests: &[Request],
+        what: impl Fn(usize) -> String,
+    ) -> Result<()> {
+        let first = self.sequence.wrapping_add(1);
+        let mut bytes = Vec::new();
+        for request in requests {
+            self.frame(&mut bytes, request, 0);
+        }
+        if bytes.len() > DATAGRAM_BYTES {
+            // Only the machine's own root may pass wmem_max; if neither is enough, `send` says so.
+            let _ = setsockopt(&self.socket, SndBufForce, &bytes.len())
+                .or_else(|_| setsockopt(&self.socket, SndBuf, &bytes.len()));
+        }
+        let whole = what(0);
+        self.send(&whole, &bytes)?;
+        // The kernel works inside `send`, so every refusal is queued by now.
+        let mut verdict = Ok(());
+        loop {
+            self.datagram.clear();
+            match self.socket.recv(&mut self.datagram, MSG_DONTWAIT) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return verdict,
+                // More refusals than fit; the first ones are still queued.
+                Err(error) if error.raw_os_error() == Some(ENOBUFS) => continue,
+                received => received.map_err(Error::io(&whole))?,
+            };
+            for message in messages(&self.datagram).flatten() {
+                let index = message.sequence_number().wrapping_sub(first) as usize;
+                verdict = verdict.and_then(|()| outcome(&what(index), &message));
+            }
+        }
+    }
+
     fn frame(&mut self, bytes: &mut Vec<u8>, request: &Request, flags: u16) {
         self.sequence = self.sequence.wrapping_add(1);
         let (start, length) = (bytes.len(), HEADER_BYTES + request.payload.len());
@@ -157,7 +195,7 @@ impl Socket {
                     NLMSG_ERROR | NLMSG_DONE => {
                         return outcome(what, &message).map(|()| consistent);
                     }
-                    _ => each(payload(&message)),
+                    _ => each(message.payload()),
                 }
             }
         }
@@ -179,13 +217,9 @@ pub(super) fn messages(
     })
 }
 
-pub(super) fn payload<'a>(message: &NetlinkBuffer<&'a [u8]>) -> &'a [u8] {
-    message.payload()
-}
-
 /// The verdict in an acknowledgement or at the end of a dump.
 fn outcome(what: &str, message: &NetlinkBuffer<&[u8]>) -> Result<()> {
-    let Some((code, rest)) = payload(message).split_first_chunk() else {
+    let Some((code, rest)) = message.payload().split_first_chunk() else {
         return Ok(());
     };
     let code = i32::from_ne_bytes(*code);

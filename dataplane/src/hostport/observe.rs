@@ -1,0 +1,117 @@
+//! Reads as little of the table as a goal needs, so that a pod's cost does not grow with the node.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use super::claims::Wanted;
+use super::layout::{self, Loopback};
+use super::slot::{Role, Slot};
+use super::{Held, Reach, TABLE};
+use crate::netlink::nft::{Element, Extent, Layout};
+use crate::netlink::{Family, Kernel, NetfilterSocket, Result, RouteSocket};
+
+/// Where kube-proxy parks Service addresses in IPVS mode.
+pub const IPVS_LINK: &str = "kube-ipvs0";
+
+#[derive(Debug, Default)]
+pub(super) struct Observed {
+    pub layout: Option<Layout>,
+    pub elements: BTreeMap<Slot, Element>,
+    pub services: BTreeSet<IpAddr>,
+}
+
+pub(super) fn observe(
+    kernel: &mut Kernel,
+    wanted: &Wanted<'_>,
+    reach: &Reach<'_>,
+) -> Result<Observed> {
+    let mut observed = Observed::default();
+    let is_releasing = wanted.elements.is_empty() && matches!(reach, Reach::Owner { .. });
+    if !is_releasing {
+        observed.services = service_addresses(&mut kernel.routes)?;
+    }
+    let socket = kernel.netfilter()?;
+    if !is_releasing {
+        let table = layout::table(
+            Loopback::Hidden,
+            wanted.policies.iter().copied(),
+            &wanted.subnets,
+        );
+        let extent = if matches!(reach, Reach::Node { .. }) {
+            Extent::Exactly
+        } else {
+            Extent::AtLeast
+        };
+        observed.layout = socket.layout(&table, extent)?;
+        if observed.layout.is_none() {
+            return Ok(observed);
+        }
+    }
+    let held = match reach {
+        Reach::Owner {
+            held: Held::Nothing,
+            ..
+        } => Wanted::default(),
+        Reach::Owner {
+            held: Held::Claim(claim),
+            ..
+        } => Wanted::of(&[*claim]),
+        Reach::Owner {
+            held: Held::Unknown,
+            ..
+        }
+        | Reach::Node { .. } => {
+            for family in Family::BOTH {
+                observed.list(socket, &Role::ALL, family)?;
+            }
+            return Ok(observed);
+        }
+    };
+    for slot in wanted.elements.keys().chain(held.elements.keys()) {
+        let element = socket.element(TABLE, slot.set(), &slot.key())?;
+        observed
+            .elements
+            .extend(element.map(|element| (*slot, element)));
+    }
+    for family in Family::BOTH {
+        // A claim on every address evicts those on one, which only a listing can find.
+        let mut ports = wanted.elements.keys().filter_map(|slot| slot.port());
+        if ports.any(|port| port.family == family && port.address.is_none()) {
+            observed.list(socket, &[Role::ByAddress, Role::ToAddress], family)?;
+        }
+        if !observed.services.is_empty() {
+            observed.list(socket, &[Role::Spared], family)?;
+        }
+    }
+    Ok(observed)
+}
+
+impl Observed {
+    fn list(&mut self, socket: &mut NetfilterSocket, roles: &[Role], family: Family) -> Result<()> {
+        for role in roles {
+            let elements = socket.elements(TABLE, role.name(family))?.into_iter();
+            (self.elements).extend(
+                elements.filter_map(|(key, element)| Some((role.slot(family, &key)?, element))),
+            );
+        }
+        Ok(())
+    }
+}
+
+/// A Service on one of the node's own addresses must not cost that address all its hostPorts.
+fn service_addresses(socket: &mut RouteSocket) -> Result<BTreeSet<IpAddr>> {
+    let Some(ipvs) = socket.link_by_name(IPVS_LINK)? else {
+        return Ok(BTreeSet::new());
+    };
+    let addresses = socket.addresses()?;
+    let on_ipvs = |wanted: bool| -> BTreeSet<_> {
+        let addresses = addresses
+            .iter()
+            .filter(|address| (address.link == ipvs.index) == wanted);
+        addresses
+            .filter(|address| !address.is_link_local())
+            .map(|address| address.ip())
+            .collect()
+    };
+    Ok(&on_ipvs(true) - &on_ipvs(false))
+}

@@ -1,0 +1,199 @@
+//! The difference between the claims and the table. No I/O.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+
+use berth_conflist::entry::Protocol;
+
+use super::Reach;
+use super::claims::Wanted;
+use super::flows::Stale;
+use super::layout::{self, Loopback};
+use super::observe::Observed;
+use super::slot::{Port, Slot, decode_target};
+use crate::netlink::nft::{Change, Element, Extent, LayoutPlan, Value};
+
+#[derive(Debug, Default)]
+pub struct Plan {
+    pub(super) changes: Vec<Change>,
+    /// Whether chains, rules or sets that the claims need are missing or differ.
+    pub rebuilds: bool,
+    /// The ports that do not lead to their winners.
+    pub wrong: BTreeMap<Port, Wrong>,
+    /// The UDP flows that would outlive the change.
+    pub stale: BTreeSet<Stale>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Wrong {
+    pub winner: String,
+    /// Where the port leads instead, if another owner has it.
+    pub rival: Option<SocketAddr>,
+}
+
+impl Plan {
+    pub fn is_empty(&self) -> bool {
+        self.changes.is_empty()
+    }
+}
+
+pub(super) fn plan(
+    wanted: &Wanted<'_>,
+    reach: &Reach<'_>,
+    observed: &Observed,
+    loopback: Loopback,
+) -> Plan {
+    if wanted.elements.is_empty() && observed.layout.is_none() && observed.elements.is_empty() {
+        return Plan::default();
+    }
+    let strangers = strangers(reach, observed);
+    let is_strangers = |element: &Element| {
+        element
+            .comment
+            .as_deref()
+            .is_some_and(|owner| strangers.contains(owner))
+    };
+    let spared: BTreeMap<_, _> = (observed.services.iter())
+        .map(|address| {
+            (
+                Slot::Spared(*address),
+                Element {
+                    value: Value::Nothing,
+                    comment: None,
+                },
+            )
+        })
+        .collect();
+    let wish = |slot| wanted.elements.get(slot).or(spared.get(slot));
+
+    let mut plan = Plan::default();
+    let mut deleted = BTreeMap::<_, Vec<_>>::new();
+    for (slot, found) in &observed.elements {
+        let is_evicted = slot.port().is_some_and(|port| {
+            wanted
+                .elements
+                .contains_key(&Slot::Target(port.on_every_address()))
+        });
+        let may_go = match reach {
+            Reach::Owner { owner, .. } => {
+                let is_service = matches!(slot, Slot::Spared(_)) && !spared.is_empty();
+                wish(slot).is_some()
+                    || is_evicted
+                    || is_service
+                    || found.comment.as_deref() == Some(owner)
+            }
+            Reach::Node { .. } => !is_strangers(found),
+        };
+        if wish(slot) != Some(found) && may_go {
+            deleted.entry(slot.set()).or_default().push(slot.key());
+            plan.note_deleted(*slot, found, wanted);
+        }
+    }
+    let mut added = BTreeMap::<_, Vec<_>>::new();
+    for (slot, element) in wanted.elements.iter().chain(&spared) {
+        if observed
+            .elements
+            .get(slot)
+            .is_none_or(|found| found != element && !is_strangers(found))
+        {
+            added
+                .entry(slot.set())
+                .or_default()
+                .push((slot.key(), element.clone()));
+            if let Some(port) = slot.port() {
+                plan.note_wrong(port, element, observed.elements.get(&Slot::Target(port)));
+            }
+        }
+    }
+
+    let layout = match reach {
+        Reach::Owner { .. } if wanted.elements.is_empty() => LayoutPlan::default(),
+        _ => {
+            // A stranger's policy and subnet are not known, so nothing shared may be pruned.
+            let prunes = matches!(reach, Reach::Node { .. }) && strangers.is_empty();
+            let table = layout::table(loopback, wanted.policies.iter().copied(), &wanted.subnets);
+            let needed = table.plan(observed.layout.as_ref(), Extent::AtLeast);
+            plan.rebuilds = !needed.build.is_empty();
+            if prunes {
+                table.plan(observed.layout.as_ref(), Extent::Exactly)
+            } else {
+                needed
+            }
+        }
+    };
+    for (slot, element) in &wanted.elements {
+        if let (Slot::Target(port), Some(target)) = (slot, target_of(element))
+            && port.protocol == Protocol::Udp
+            && (plan.rebuilds || plan.wrong.contains_key(port))
+        {
+            plan.stale.insert(Stale::Bypassing(*port, target));
+        }
+    }
+    plan.changes = layout.build;
+    (plan.changes).extend(
+        deleted
+            .into_iter()
+            .map(|(set, keys)| Change::DeleteElements(set, keys)),
+    );
+    (plan.changes).extend(
+        added
+            .into_iter()
+            .map(|(set, elements)| Change::AddElements(set, elements)),
+    );
+    plan.changes.extend(layout.prune);
+    plan
+}
+
+/// The owners in the table that the goal does not speak for, and whose claim may be the newest.
+fn strangers<'a>(reach: &Reach<'_>, observed: &'a Observed) -> BTreeSet<&'a str> {
+    let Reach::Node { is_stranger } = reach else {
+        return BTreeSet::new();
+    };
+    let owners = observed.elements.values().filter_map(|element| {
+        let owner = element.comment.as_deref()?;
+        is_stranger(owner, target_of(element)?.ip()).then_some(owner)
+    });
+    owners.collect()
+}
+
+impl Plan {
+    fn note_deleted(&mut self, slot: Slot, found: &Element, wanted: &Wanted<'_>) {
+        let (Slot::Target(port), Some(target)) = (slot, target_of(found)) else {
+            return;
+        };
+        match wanted
+            .elements
+            .get(&slot)
+            .or(wanted.elements.get(&Slot::Target(port.on_every_address())))
+        {
+            Some(heir) if heir.comment != found.comment || heir.value != found.value => {
+                let port = if wanted.elements.contains_key(&slot) {
+                    port
+                } else {
+                    port.on_every_address()
+                };
+                self.note_wrong(port, heir, Some(found));
+            }
+            _ if port.protocol == Protocol::Udp => {
+                self.stale.insert(Stale::Reaching(port, target.ip()));
+            }
+            _ => {}
+        }
+    }
+
+    fn note_wrong(&mut self, port: Port, wanted: &Element, found: Option<&Element>) {
+        self.wrong.entry(port).or_insert_with(|| Wrong {
+            winner: wanted.comment.clone().unwrap_or_default(),
+            rival: found
+                .filter(|found| found.comment != wanted.comment)
+                .and_then(target_of),
+        });
+    }
+}
+
+fn target_of(element: &Element) -> Option<SocketAddr> {
+    match &element.value {
+        Value::Data(bytes) => decode_target(bytes),
+        _ => None,
+    }
+}

@@ -1,0 +1,199 @@
+//! A pod's network namespace: finding it, entering it, and telling whether it lives.
+
+use std::collections::HashMap;
+use std::fs;
+use std::io::ErrorKind;
+use std::net::IpAddr;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+
+use ipnetwork::IpNetwork;
+use serde::{Deserialize, Serialize};
+
+use crate::netlink::{self, Link, RouteSocket};
+
+/// Where containerd and CRI-O, and Docker, keep their sandboxes' namespaces.
+const NETNS_FOLDERS: [&str; 2] = ["/var/run/netns", "/var/run/docker/netns"];
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot enter the namespace {}: {cause}", path.display())]
+    Unreachable {
+        path: PathBuf,
+        cause: netns_rs::Error,
+    },
+    #[error("{} is the node's own namespace, not a pod's", .0.display())]
+    Host(PathBuf),
+    #[error("the pod has no link named {0:?}")]
+    NoLink(String),
+    #[error("no namespace holds the pod's link {0:?}")]
+    NotFound(String),
+    #[error(transparent)]
+    Kernel(#[from] netlink::Error),
+}
+
+/// What a primary's result says of a pod.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Sandbox {
+    pub netns: Option<PathBuf>,
+    pub ifname: String,
+    /// The pod's addresses, each with the prefix of its subnet.
+    pub addresses: Vec<IpNetwork>,
+    pub host_links: Vec<String>,
+}
+
+/// A socket in a pod. It keeps the namespace alive, so drop it soon.
+pub struct Inside {
+    pub socket: RouteSocket,
+    pub link: Link,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Liveness {
+    Alive,
+    Dead,
+    Unknown,
+}
+
+impl Inside {
+    pub fn open(path: &Path, ifname: &str) -> Result<Self, Error> {
+        let unreachable = |cause| Error::Unreachable {
+            path: path.to_owned(),
+            cause,
+        };
+        let netns = netns_rs::get_from_path(path).map_err(unreachable)?;
+        if netns == netns_rs::get_from_current_thread().map_err(unreachable)? {
+            return Err(Error::Host(path.to_owned()));
+        }
+        let mut socket = netns.run(|_| RouteSocket::open()).map_err(unreachable)??;
+        let link = socket.link_by_name(ifname)?;
+        Ok(Self {
+            socket,
+            link: link.ok_or_else(|| Error::NoLink(ifname.to_owned()))?,
+        })
+    }
+}
+
+impl Sandbox {
+    pub fn ips(&self) -> impl Iterator<Item = IpAddr> {
+        self.addresses.iter().map(IpNetwork::ip)
+    }
+
+    /// Enters by `path`, if that is still this pod's: a process id in a path is soon reused.
+    pub fn enter_by(&self, path: &Path) -> Result<Inside, Error> {
+        let mut inside = Inside::open(path, &self.ifname)?;
+        let held = inside.socket.addresses_of(inside.link.index)?;
+        match held.iter().any(|held| self.ips().any(|ip| ip == held.ip())) {
+            true => Ok(inside),
+            false => Err(Error::NotFound(self.ifname.clone())),
+        }
+    }
+
+    /// Whether the runtime has removed the namespace's file from a folder that is in sight.
+    pub fn is_unmounted(&self) -> bool {
+        self.netns.as_deref().is_some_and(|path| {
+            let gone =
+                fs::symlink_metadata(path).is_err_and(|error| error.kind() == ErrorKind::NotFound);
+            gone && path.parent().is_some_and(Path::is_dir)
+        })
+    }
+}
+
+/// The node's links and the addresses at their far ends, read without entering any pod.
+#[derive(Debug, Default)]
+pub struct Census {
+    links: HashMap<String, Link>,
+    /// The host links whose peers hold each address.
+    holders: HashMap<IpAddr, Vec<String>>,
+    /// Namespace files by id, found on first need.
+    files: Option<HashMap<i32, PathBuf>>,
+}
+
+impl Census {
+    pub fn take(socket: &mut RouteSocket) -> netlink::Result<Self> {
+        let mut census = Self::default();
+        for link in socket.links()? {
+            if let Some((peer, netns)) = link.peer.and_then(|peer| Some((peer.index, peer.netns?)))
+            {
+                for address in socket.addresses_in(netns)? {
+                    if address.link == peer && !address.is_link_local() {
+                        census
+                            .holders
+                            .entry(address.ip())
+                            .or_default()
+                            .push(link.name.clone());
+                    }
+                }
+            }
+            census.links.insert(link.name.clone(), link);
+        }
+        Ok(census)
+    }
+
+    pub fn link(&self, name: &str) -> Option<&Link> {
+        self.links.get(name)
+    }
+
+    /// Whether any pod behind a host link has this address.
+    pub fn is_in_use(&self, address: IpAddr) -> bool {
+        self.holders.contains_key(&address)
+    }
+
+    /// The host's end of the sandbox's link.
+    pub fn host_end(&self, sandbox: &Sandbox) -> Option<&Link> {
+        let mut holders = sandbox
+            .ips()
+            .filter_map(|ip| self.holders.get(&ip))
+            .flatten();
+        let is_named =
+            |name: &&String| sandbox.host_links.is_empty() || sandbox.host_links.contains(name);
+        self.link(holders.find(is_named)?)
+    }
+
+    /// A path that does not open proves nothing: the caller may not see the runtime's mounts.
+    pub fn liveness(&self, sandbox: &Sandbox) -> Liveness {
+        let names_links = !sandbox.host_links.is_empty();
+        if self.host_end(sandbox).is_some() && (names_links || !sandbox.is_unmounted()) {
+            return Liveness::Alive;
+        }
+        let is_cut = |name: &String| {
+            self.link(name)
+                .is_none_or(|link| link.peer.is_some_and(|peer| peer.netns.is_some()))
+        };
+        match sandbox.netns.as_deref().map(|path| sandbox.enter_by(path)) {
+            Some(Ok(_)) => Liveness::Alive,
+            Some(Err(Error::NoLink(_) | Error::NotFound(_))) => Liveness::Dead,
+            _ if sandbox.host_links.iter().any(is_cut) || sandbox.is_unmounted() => Liveness::Dead,
+            _ => Liveness::Unknown,
+        }
+    }
+
+    /// The file of the sandbox's namespace, which a runtime's cache does not always name.
+    pub fn locate(&mut self, socket: &mut RouteSocket, sandbox: &Sandbox) -> Option<PathBuf> {
+        if let Some(path) = sandbox.netns.as_ref().filter(|path| path.exists()) {
+            return Some(path.clone());
+        }
+        let id = self.host_end(sandbox)?.peer?.netns?;
+        let files = self.files.get_or_insert_with(|| {
+            let entries = NETNS_FOLDERS
+                .iter()
+                .flat_map(fs::read_dir)
+                .flatten()
+                .flatten();
+            let identified = entries.filter_map(|entry| {
+                let file = fs::File::open(entry.path()).ok()?;
+                Some((socket.netns_id(file.as_fd()).ok()??, entry.path()))
+            });
+            identified.collect()
+        });
+        files.get(&id).cloned()
+    }
+
+    pub fn enter(&mut self, socket: &mut RouteSocket, sandbox: &Sandbox) -> Result<Inside, Error> {
+        let path = self
+            .locate(socket, sandbox)
+            .or_else(|| sandbox.netns.clone());
+        sandbox.enter_by(&path.ok_or_else(|| Error::NotFound(sandbox.ifname.clone()))?)
+    }
+}
