@@ -1,4 +1,5 @@
 //! Black-box tests of the built agent, a module per topic.
 
+mod chain;
 mod firewall;
 mod model;
