@@ -227,7 +227,8 @@ spec:
             seccompProfile:
               type: RuntimeDefault
           volumeMounts:
-            - {name: config, mountPath: /etc/berth, readOnly: true}
+            # A subPath does not follow the ConfigMap, so new values arrive with the rollout, not everywhere at once.
+            - {name: config, mountPath: /etc/berth/config.yaml, subPath: config.yaml, readOnly: true}
             - {name: memory, mountPath: /var/cache/berth}
             - {name: tmp, mountPath: /tmp}
             - {name: records, mountPath: /run/berth}
@@ -355,14 +356,18 @@ spec:
   variables:
     - name: node
       expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
+    # Untyped, or it would also be checked against events.k8s.io, whose fields have other names.
+    - name: event
+      expression: dyn(object)
   validations:
     - message: a berth agent may report only in its own name, about its Node or a Pod
       reason: Forbidden
       expression: >-
-        object.?source.?component.orValue('') == 'berth-agent' && object.source.?host.orValue('?') == variables.node &&
-        object.?reportingComponent.orValue('') in ['', 'berth-agent'] &&
-        (object.involvedObject.kind == 'Pod' ||
-          (object.involvedObject.kind == 'Node' && object.involvedObject.name == variables.node))
+        variables.event.?source.?component.orValue('') == 'berth-agent' &&
+        variables.event.source.?host.orValue('?') == variables.node &&
+        variables.event.?reportingComponent.orValue('') in ['', 'berth-agent'] &&
+        (variables.event.involvedObject.kind == 'Pod' ||
+          (variables.event.involvedObject.kind == 'Node' && variables.event.involvedObject.name == variables.node))
 ---
 # Source: berth/templates/policy.yaml
 apiVersion: admissionregistration.k8s.io/v1

@@ -93,7 +93,8 @@ spec:
             {{- end }}
             {{- end }}
           volumeMounts:
-            - {name: config, mountPath: /etc/berth, readOnly: true}
+            # A subPath does not follow the ConfigMap, so new values arrive with the rollout, not everywhere at once.
+            - {name: config, mountPath: /etc/berth/config.yaml, subPath: config.yaml, readOnly: true}
             - {name: memory, mountPath: /var/cache/berth}
             - {name: tmp, mountPath: /tmp}
             - {name: records, mountPath: /run/berth}

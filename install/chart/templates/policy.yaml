@@ -82,14 +82,18 @@ spec:
   variables:
     - name: node
       expression: {{ $ownNode }}
+    # Untyped, or it would also be checked against events.k8s.io, whose fields have other names.
+    - name: event
+      expression: dyn(object)
   validations:
     - message: a berth agent may report only in its own name, about its Node or a Pod
       reason: Forbidden
       expression: >-
-        object.?source.?component.orValue('') == 'berth-agent' && object.source.?host.orValue('?') == variables.node &&
-        object.?reportingComponent.orValue('') in ['', 'berth-agent'] &&
-        (object.involvedObject.kind == 'Pod' ||
-          (object.involvedObject.kind == 'Node' && object.involvedObject.name == variables.node))
+        variables.event.?source.?component.orValue('') == 'berth-agent' &&
+        variables.event.source.?host.orValue('?') == variables.node &&
+        variables.event.?reportingComponent.orValue('') in ['', 'berth-agent'] &&
+        (variables.event.involvedObject.kind == 'Pod' ||
+          (variables.event.involvedObject.kind == 'Node' && variables.event.involvedObject.name == variables.node))
 {{- range list "berth-nodes" "berth-events" }}
 ---
 apiVersion: admissionregistration.k8s.io/v1

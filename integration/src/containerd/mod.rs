@@ -20,6 +20,7 @@ use crate::workload::{IMAGE, REPORTS, REPORTS_MOUNT, Workload};
 /// Its name among a machine's daemons.
 pub const DAEMON: &str = "containerd";
 const CONFIG: &str = "/etc/containerd/config.toml";
+const BASE_SPEC: &str = "/etc/containerd/base-spec.json";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Release {
@@ -61,6 +62,7 @@ impl Containerd {
     /// Starts it, and waits until it has the lab's images.
     pub fn start(machine: &Machine, release: Release) -> Self {
         files::write(machine.file(CONFIG), config(machine));
+        files::write(machine.file(BASE_SPEC), base_spec(machine, release));
         files::write(machine.file(REPORTS).join(".keep"), "");
         machine.spawn(DAEMON, &release.line("containerd"));
         let runtime = Self {
@@ -191,6 +193,15 @@ fn container_config(workload: &Workload) -> cri::ContainerConfig {
 }
 
 /// Version 2 of the format suits every release.
+/// A container's own `/proc` would show the real kernel's boot id, so a hook lays the machine's over it.
+fn base_spec(machine: &Machine, release: Release) -> String {
+    let mut spec = machine.exec(&release.line("ctr oci spec")).ok();
+    let id = "proc/sys/kernel/random/boot_id";
+    let mount = ["mount", "--no-mtab", "--bind", &format!("/{id}"), id];
+    spec["hooks"] = serde_json::json!({"createContainer": [{"path": "/bin/mount", "args": mount}]});
+    spec.to_string()
+}
+
 fn config(machine: &Machine) -> String {
     // Under cgroup v2 the caller may have no controllers to pass on.
     let controllers = machine.file("/sys/fs/cgroup/cgroup.controllers");
@@ -202,6 +213,9 @@ sandbox_image = "{PAUSE}"
 disable_apparmor = true
 disable_cgroup = {unlimited}
 restrict_oom_score_adj = true
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+runtime_type = "io.containerd.runc.v2"
+base_runtime_spec = "{BASE_SPEC}"
 [plugins."io.containerd.grpc.v1.cri".cni]
 bin_dir = "{}"
 conf_dir = "{}"

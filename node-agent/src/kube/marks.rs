@@ -201,6 +201,7 @@ impl Written {
         });
         let summary = match report.reasons.as_slice() {
             [] if status.ready => "the node is ready for pods".to_owned(),
+            _ if report.state == State::Observing && !status.ready => status.reasons.join("; "),
             [] => format!("the agent is in {} mode", status.mode),
             [only] => only.clone(),
             [first, ..] => format!("{first}; more in the annotation {REPORT}"),

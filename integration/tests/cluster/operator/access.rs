@@ -7,6 +7,11 @@ use super::*;
 pub fn is_confined(cluster: &Kubernetes, own: &Worker, other: &Worker, taint: &str) {
     scenario("RBAC and the admission policy");
     let api = &cluster.api;
+    let checked = api.kubectl("get validatingadmissionpolicies --output jsonpath={..typeChecking}");
+    assert_eq!(
+        checked, "{} {}",
+        "the API server warns of the policies' expressions"
+    );
     let bound = format!(
         "--bound-object-kind=Pod --bound-object-name={}",
         agent_pod(cluster, own)
