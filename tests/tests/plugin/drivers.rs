@@ -115,13 +115,14 @@ fn bird_conf(number: u8, own: &str, other: &str) -> String {
         "router id {own};
          protocol device {{}}
          protocol static {{ ipv4; route 10.244.{number}.0/26 blackhole; }}
+         ipv4 table tunnels;
+         protocol static {{
+           ipv4 {{ table tunnels; }}; route {other}/32 via {other} % 'tunl0' onlink;
+         }}
          protocol kernel {{ ipv4 {{ export all; }}; }}
          protocol bgp {{
-           local {own} as 64512; neighbor {other} as 64512; direct; connect delay time 1;
-           ipv4 {{
-             export all; next hop self;
-             import filter {{ ifname = \"tunl0\"; gw = {other}; onlink = true; accept; }};
-           }};
+           local {own} as 64512; neighbor {other} as 64512; connect delay time 1;
+           ipv4 {{ import all; export all; next hop self; gateway recursive; igp table tunnels; }};
          }}"
     )
 }
