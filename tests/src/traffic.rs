@@ -93,7 +93,12 @@ impl Host {
         self.listen(Proto::Tcp, address, port, |socket| {
             let (stream, _) = socket.accept()?;
             let response = "HTTP/1.1 200 OK\r\nContent-Length: 0\r\nConnection: close\r\n\r\n";
-            thread::spawn(move || answer_stream(&stream, response));
+            thread::spawn(move || {
+                stream.send(response.as_bytes())?;
+                stream.shutdown(Shutdown::Write)?;
+                // Closing with the request unread would reset the connection.
+                io::copy(&mut &stream, &mut io::sink())
+            });
             Ok(())
         });
     }

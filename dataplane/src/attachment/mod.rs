@@ -116,8 +116,15 @@ impl Node {
                 owner: owner.as_str(),
                 held,
             };
-            stale = hostport::converge(&mut self.kernel, &[], &reach)?.stale;
+            let plan = hostport::converge(&mut self.kernel, &[], &reach)?;
+            stale = match &record {
+                // An earlier DEL may have been killed between its transaction and its flush.
+                Some(record) if plan.is_empty() => flows::reaching(&record.claim()),
+                _ => plan.stale,
+            };
         }
+        // While the record is there to tell a retry which flows these are.
+        let flushed = self.flush(&stale);
         self.tolerate(self.store.remove(owner.as_str()));
         drop(lock);
 
@@ -130,8 +137,7 @@ impl Node {
             let steps = pod_routes::plan(&[], &[], &pod_routes::observe(&mut pod)?);
             net::apply(&mut pod.socket, &steps)?;
         }
-        self.flush(&stale)?;
-        Ok(record)
+        flushed.map(|()| record)
     }
 
     /// Every record that can be read.

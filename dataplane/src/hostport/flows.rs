@@ -3,6 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
+use berth_conflist::entry::Protocol;
+
+use super::claims::Claim;
 use super::slot::Port;
 use crate::netlink::conntrack::{End, Flow};
 use crate::netlink::{Family, Kernel, Result};
@@ -19,6 +22,15 @@ pub enum Stale {
     Bypassing(Port, SocketAddr),
     /// Flows that the port still sends to this former target.
     Reaching(Port, IpAddr),
+}
+
+/// The flows that a claim's ports may still be sending to its pod.
+pub fn reaching(claim: &Claim<'_>) -> BTreeSet<Stale> {
+    let udp = claim
+        .ports()
+        .filter(|(port, _)| port.protocol == Protocol::Udp);
+    udp.map(|(port, target)| Stale::Reaching(port, target.ip()))
+        .collect()
 }
 
 /// Call it after the rules have changed. Flows to other machines' ports are left alone.

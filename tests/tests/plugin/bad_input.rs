@@ -24,7 +24,9 @@ impl<'a> Scene<'a> {
     fn unchanged_by(&self, calls: impl FnOnce()) {
         let observe = || {
             let routes = self.bad.run("ip -4 route");
-            (self.node.ruleset(), files::tree(files::STATE_DIR), routes)
+            let records = files::tree(format!("{}/attachments", files::STATE_DIR));
+            assert_eq!(records.len(), 1);
+            (self.node.ruleset(), records, routes)
         };
         let before = observe();
         calls();
