@@ -60,7 +60,7 @@ fn a_refusal_names_file_line_and_cause() {
         ("tcp:8083", "tcp:0", 5, "tcp:0"),
         ("tcp:8083", "udp:53", 5, "udp:53"),
         ("probe", "prob", 5, "prob"),
-        ("name: vpn", "name: gateway", 6, "two targets"),
+        ("name: vpn", "name: gateway", 3, "two targets"),
         ("name: vpn", "name: \"a\\nb\"", 6, "a\\nb"),
         (
             "pods: {namespace: vpn, selector: app=gateway}",

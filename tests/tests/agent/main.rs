@@ -3,3 +3,4 @@
 mod chain;
 mod firewall;
 mod model;
+mod source;

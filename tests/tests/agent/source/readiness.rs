@@ -1,0 +1,120 @@
+//! The node's readiness, beside the gate that it mirrors; and the agent as a service.
+
+use std::os::unix::net::UnixDatagram;
+
+use berth_tests::poll::PATIENCE;
+use berth_tests::{Runtime, Step, isolated, steadily};
+use nix::sys::signal::Signal;
+
+use super::*;
+
+#[test]
+fn calico_without_a_tunnel_is_ready_when_felix_is() {
+    isolated(|| {
+        let cluster = Cluster::boot();
+        let mut calico = cluster.primary(Kind::CalicoNoEncap).without(Step::Block);
+        calico.until(Step::Routes);
+        cluster.ip("route add blackhole 10.99.0.0/16");
+        let agent = Agent::start();
+        eventually(|| unready(&agent, "calico-node"));
+        calico.finish();
+        eventually(|| agent.answers("/readyz", 200));
+    });
+}
+
+#[test]
+fn an_expired_hold_is_ready_but_degraded_and_the_next_outage_holds_again() {
+    isolated(|| {
+        let cluster = Cluster::boot();
+        let mut flannel = cluster.primary(Kind::Flannel);
+        flannel.until(Step::Address);
+        let keys = json!({"type": "berth", "primary": "flannel", "holdSeconds": 0.2});
+        let template =
+            json!({"cniVersion": "1.0.0", "name": "cbr0", "plugins": [{"type": "flannel"}, keys]});
+        files::replace(flannel.conflist(), template.to_string());
+        let agent = Agent::start();
+        eventually(|| unready(&agent, "subnet.env"));
+        steadily(|| unready(&agent, "subnet.env"));
+
+        Runtime::default().run(cluster.pod("web"));
+        assert!(eventually(|| finding(&agent, "hold-expired")).contains("subnet.env"));
+        let status = agent.status().unwrap();
+        let flags = [
+            &status["ready"],
+            &status["degraded"],
+            &status["primary"]["ready"],
+        ];
+        assert_eq!(flags, [true, true, false]);
+
+        flannel.finish();
+        eventually(|| events(&agent, "PrimaryReady").pop().context("not yet"));
+        std::fs::remove_file("/run/flannel/subnet.env").unwrap();
+        eventually(|| unready(&agent, "subnet.env"));
+    });
+}
+
+#[test]
+fn other_modes_are_not_ready_yet_let_a_rollout_go_on() {
+    isolated(|| {
+        let cluster = Cluster::boot();
+        cluster.primary(Kind::Flannel).finish();
+        agent::configure(&json!({"mode": "observe", "targets": [gateway()]}));
+        let agent = Agent::start();
+        eventually(|| proven(&agent, "gateway", TUNNEL, "flannel.1"));
+        unready(&agent, "observe").unwrap();
+        agent.answers("/readyz?rollout", 200).unwrap();
+
+        agent::configure(&json!({"mode": "remove", "targets": [gateway()]}));
+        eventually(|| unready(&agent, "remove"));
+        eventually(|| agent.answers("/readyz?rollout", 200));
+        agent.stop();
+        assert_eq!(files::names(files::STATE_DIR), [""; 0]);
+    });
+}
+
+#[test]
+fn one_agent_runs_at_a_time_and_stopping_it_undoes_nothing() {
+    isolated(|| {
+        let (_cluster, _, mut agent) = proven_node(Kind::Flannel);
+        for words in [
+            &["run", "--listen", "127.0.0.1:19781"][..],
+            &["install"],
+            &["uninstall"],
+        ] {
+            let refused = agent::run(words);
+            assert!(
+                !refused.success() && refused.stderr.contains("another berth-agent"),
+                "{refused}"
+            );
+        }
+        agent.signal(Signal::SIGHUP);
+        steadily(|| agent.answers("/readyz", 200));
+        let before = [CHAIN, SOURCES].map(files::read);
+        agent.stop();
+        assert_eq!([CHAIN, SOURCES].map(files::read), before);
+    });
+}
+
+#[test]
+fn systemd_hears_of_the_start_before_any_primary_exists_and_logs_can_be_json() {
+    isolated(|| {
+        let _cluster = Cluster::boot();
+        let systemd = UnixDatagram::bind("/run/notify").unwrap();
+        systemd.set_read_timeout(Some(PATIENCE)).unwrap();
+        let mut command = agent::command(&["run", "--log-format", "json"]);
+        let agent = Agent::start_with(command.env("NOTIFY_SOCKET", "/run/notify"));
+        let mut message = [0; 256];
+        while !message.starts_with(b"READY=1") {
+            systemd.recv(&mut message).unwrap();
+        }
+        let log = agent.log();
+        let lines: Vec<Value> = log
+            .lines()
+            .map(|line| serde_json::from_str(line).unwrap())
+            .collect();
+        assert!(
+            lines.iter().any(|line| line["reason"] == "AgentStarted"),
+            "{log}"
+        );
+    });
+}
