@@ -15,7 +15,7 @@ pub struct Response {
 pub fn get(address: SocketAddr, path: &str, limit: Duration) -> io::Result<Response> {
     let deadline = Instant::now() + limit;
     let mut stream = TcpStream::connect_timeout(&address, limit)?;
-    // An HTTP/1.0 response is never chunked, and ends with the connection.
+    // An HTTP/1.0 response is never chunked.
     stream.write_all(format!("GET {path} HTTP/1.0\r\nHost: {address}\r\n\r\n").as_bytes())?;
     let (mut bytes, mut piece) = (Vec::new(), [0; 8192]);
     loop {
@@ -24,28 +24,39 @@ pub fn get(address: SocketAddr, path: &str, limit: Duration) -> io::Result<Respo
             return Err(ErrorKind::TimedOut.into());
         }
         stream.set_read_timeout(Some(left))?;
-        match stream.read(&mut piece) {
-            Ok(0) => return parse(bytes),
-            Ok(_) if bytes.len() > MAX_RESPONSE_BYTES => return Err(ErrorKind::FileTooLarge.into()),
-            Ok(length) => bytes.extend(&piece[..length]),
+        let length = match stream.read(&mut piece) {
             Err(error)
-                if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
-            Err(error) => return Err(error),
+                if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
+            {
+                continue;
+            }
+            read => read?,
+        };
+        bytes.extend(&piece[..length]);
+        match parse(&bytes, length == 0)? {
+            Some(response) => return Ok(response),
+            None if length == 0 => return Err(ErrorKind::UnexpectedEof.into()),
+            None if bytes.len() > MAX_RESPONSE_BYTES => return Err(ErrorKind::FileTooLarge.into()),
+            None => {}
         }
     }
 }
 
-fn parse(mut bytes: Vec<u8>) -> io::Result<Response> {
+/// The response, once it is whole: by its stated length, or else by the connection's end.
+fn parse(bytes: &[u8], ended: bool) -> io::Result<Option<Response>> {
     let mut headers = [httparse::EMPTY_HEADER; 32];
     let mut head = httparse::Response::new(&mut headers);
-    match (head.parse(&bytes), head.code) {
-        (Ok(httparse::Status::Complete(length)), Some(code)) => Ok(Response {
-            code,
-            body: bytes.split_off(length),
-        }),
-        _ => Err(io::Error::new(
-            ErrorKind::InvalidData,
-            "the answer is not HTTP",
-        )),
-    }
+    let parsed = head.parse(bytes).map_err(io::Error::other)?;
+    let (httparse::Status::Complete(start), Some(code)) = (parsed, head.code) else {
+        return Ok(None);
+    };
+    let stated = (head.headers.iter())
+        .find(|header| header.name.eq_ignore_ascii_case("content-length"))
+        .and_then(|header| str::from_utf8(header.value).ok()?.parse::<usize>().ok());
+    let body = &bytes[start..];
+    let whole = stated.map_or(ended, |length| body.len() >= length);
+    Ok(whole.then(|| Response {
+        code,
+        body: body.to_vec(),
+    }))
 }

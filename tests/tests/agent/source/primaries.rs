@@ -29,7 +29,7 @@ fn boots(kind: Kind, seed: Option<u64>) {
     expect_only(&agent, &seen, primary.device());
     assert_eq!(agent.status().unwrap()["primary"]["name"], kind.name());
     eventually(|| {
-        let awaited = entry()?["waitFor"][0].take();
+        let awaited = entry()?["waitFor"].get(0).cloned().unwrap_or_default();
         ensure!(awaited == json!(kind.tunnel()), "waitFor has {awaited}");
         Ok(())
     });
