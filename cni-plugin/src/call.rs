@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use berth_conflist::cache::Pod;
 use berth_conflist::entry::{self, Entry, Mapping};
+use berth_conflist::file::MAX_CALL_MIB;
 use berth_conflist::json::{self, Invalid};
 use berth_conflist::result::CniResult;
 use berth_conflist::version::Version;
@@ -14,8 +15,6 @@ use serde_json::Value;
 
 use crate::error::Error;
 
-/// Room for the most mappings that an entry takes.
-pub const MAX_INPUT_MIB: u64 = 16;
 
 /// The attachment that the variables name.
 pub struct Target {
@@ -67,7 +66,7 @@ pub struct Config(pub Value);
 
 impl Config {
     pub fn read() -> Result<Self, Error> {
-        let limit = MAX_INPUT_MIB << 20;
+        let limit = MAX_CALL_MIB << 20;
         let mut bytes = Vec::with_capacity(8192);
         // People ask for VERSION by hand, with nothing to pass.
         if !io::stdin().is_terminal() {

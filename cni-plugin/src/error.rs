@@ -2,6 +2,7 @@
 
 use std::io;
 
+use berth_conflist::file::MAX_CALL_MIB;
 use berth_conflist::json::Invalid;
 use berth_conflist::version::Version;
 use berth_dataplane::finding::Finding;
@@ -9,7 +10,6 @@ use berth_dataplane::netlink::{self, Errno};
 use berth_dataplane::{attachment, gate, hostport, sandbox};
 use serde_json::{Value, json};
 
-use crate::call::MAX_INPUT_MIB;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -21,7 +21,7 @@ pub enum Error {
     Input(io::Error),
     #[error("the config is not valid JSON: {0}")]
     Syntax(#[from] serde_json::Error),
-    #[error("the config is larger than the limit of {MAX_INPUT_MIB} MiB")]
+    #[error("the config is larger than the limit of {MAX_CALL_MIB} MiB")]
     TooLarge,
     #[error(transparent)]
     Config(#[from] Invalid),

@@ -2,6 +2,8 @@
 //!
 //! A record outlives a reboot and a failed DEL, so it does not prove that its pod lives.
 
+use std::collections::HashSet;
+use std::ffi::OsString;
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -92,10 +94,20 @@ pub fn folders(cache: &Path) -> Vec<PathBuf> {
 /// Each sandbox's pod network. Loopback and Multus's extra networks are left out, and Multus's own
 /// record gives way to its delegate's.
 pub fn list(cache: &Path) -> Listing {
+    list_except(cache, &HashSet::new())
+}
+
+/// The name that libcni gives an attachment's record.
+pub fn file_name(network: &str, container_id: &str, ifname: &str) -> OsString {
+    format!("{network}-{container_id}-{ifname}").into()
+}
+
+/// Spares reading the runtimes' records with these names.
+pub fn list_except(cache: &Path, known: &HashSet<OsString>) -> Listing {
     let mut listing = Listing::default();
-    let mut delegates = listing.read(&cache.join(MULTUS));
+    let mut delegates = listing.read(&cache.join(MULTUS), &HashSet::new());
     for folder in RUNTIMES {
-        for mut record in listing.read(&cache.join(folder)) {
+        for mut record in listing.read(&cache.join(folder), known) {
             if wrappers::is_multus(Network(&record.chain)) {
                 record = behind_multus(record, &mut delegates);
             }
@@ -120,14 +132,14 @@ fn behind_multus(mut record: Cached, delegates: &mut Vec<Cached>) -> Cached {
 }
 
 impl Listing {
-    fn read(&mut self, folder: &Path) -> Vec<Cached> {
-        let files = records_in(folder).unwrap_or_else(|error| {
+    fn read(&mut self, folder: &Path, known: &HashSet<OsString>) -> Vec<Cached> {
+        let files = records_in(folder, known).unwrap_or_else(|error| {
             self.note(folder, error.into());
             Vec::new()
         });
         let mut records = Vec::new();
         for path in files {
-            let text = file::read_text(&path).map_err(Cause::from);
+            let text = file::read_text_up_to(&path, file::MAX_CALL_MIB).map_err(Cause::from);
             match text.and_then(|text| Cached::parse(&path, &text)) {
                 Ok(record) if Network(&record.chain).is_loopback() => {}
                 Ok(record) => records.push(record),
@@ -145,11 +157,12 @@ impl Listing {
     }
 }
 
-fn records_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
+fn records_in(folder: &Path, known: &HashSet<OsString>) -> io::Result<Vec<PathBuf>> {
     let mut files = Vec::new();
     for entry in fs::read_dir(folder)? {
         let entry = entry?;
-        if !(entry.file_name().as_encoded_bytes()).starts_with(b"cni-loopback-") {
+        let name = entry.file_name();
+        if !name.as_encoded_bytes().starts_with(b"cni-loopback-") && !known.contains(&name) {
             files.push(entry.path());
         }
         if files.len() > MAX_RECORDS {

@@ -1,5 +1,6 @@
 //! A pod's network namespace: finding it, entering it, and telling whether it lives.
 
+use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::fs;
 use std::io::ErrorKind;
@@ -90,6 +91,12 @@ impl Sandbox {
         }
     }
 
+    /// Whether the runtime still has the namespace, but the pod's link or address is not in it.
+    pub fn is_cut_off(&self) -> bool {
+        let entered = self.netns.as_deref().map(|path| self.enter_by(path));
+        matches!(entered, Some(Err(Error::NoLink(_) | Error::NotFound(_))))
+    }
+
     /// Whether the runtime has removed the namespace's file from a folder that is in sight.
     pub fn is_unmounted(&self) -> bool {
         self.netns.as_deref().is_some_and(|path| {
@@ -107,7 +114,7 @@ pub struct Census {
     /// The host links whose peers hold each address.
     holders: HashMap<IpAddr, Vec<String>>,
     /// Namespace files by id, found on first need.
-    files: Option<HashMap<i32, PathBuf>>,
+    files: OnceCell<HashMap<i32, PathBuf>>,
 }
 
 impl Census {
@@ -133,6 +140,11 @@ impl Census {
 
     pub fn link(&self, name: &str) -> Option<&Link> {
         self.links.get(name)
+    }
+
+    /// The address of every pod behind a host link.
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.holders.keys().copied()
     }
 
     /// Whether any pod behind a host link has this address.
@@ -170,12 +182,12 @@ impl Census {
     }
 
     /// The file of the sandbox's namespace, which a runtime's cache does not always name.
-    pub fn locate(&mut self, socket: &mut RouteSocket, sandbox: &Sandbox) -> Option<PathBuf> {
+    pub fn locate(&self, socket: &mut RouteSocket, sandbox: &Sandbox) -> Option<PathBuf> {
         if let Some(path) = sandbox.netns.as_ref().filter(|path| path.exists()) {
             return Some(path.clone());
         }
         let id = self.host_end(sandbox)?.peer?.netns?;
-        let files = self.files.get_or_insert_with(|| {
+        let files = self.files.get_or_init(|| {
             let entries = NETNS_FOLDERS
                 .iter()
                 .flat_map(fs::read_dir)
@@ -190,7 +202,7 @@ impl Census {
         files.get(&id).cloned()
     }
 
-    pub fn enter(&mut self, socket: &mut RouteSocket, sandbox: &Sandbox) -> Result<Inside, Error> {
+    pub fn enter(&self, socket: &mut RouteSocket, sandbox: &Sandbox) -> Result<Inside, Error> {
         let path = self
             .locate(socket, sandbox)
             .or_else(|| sandbox.netns.clone());

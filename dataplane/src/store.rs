@@ -165,16 +165,6 @@ impl Store {
         }
         Ok(names)
     }
-
-    /// Removes every file of the store's.
-    pub fn destroy(&self) -> Result<()> {
-        let records = self.records_folder();
-        if_present(fs::remove_dir_all(&records)).map_err(at(&records))?;
-        LOGS.iter().chain([&LOCK]).try_for_each(|name| {
-            let path = self.folder.join(name);
-            remove_if_present(&path).map_err(at(&path))
-        })
-    }
 }
 
 /// Opens a file that only root can, so that nobody else can hold the lock.

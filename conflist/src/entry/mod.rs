@@ -15,7 +15,7 @@ pub use self::route::{MAX_ROUTES, Route};
 use crate::json::{self, Invalid};
 
 /// An entry's settings. Keys match in any letter case, and unknown ones are ignored.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Entry {
     pub policy: Policy,
     pub gate: Gate,

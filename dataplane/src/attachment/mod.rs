@@ -14,8 +14,7 @@ use berth_conflist::entry::Route;
 pub use self::record::{Owner, Record, Request};
 use crate::finding::Finding;
 use crate::gate::since_boot;
-use crate::hostport::flows::{self, Stale};
-use crate::hostport::{self, Held, Reach};
+use crate::hostport::{self, Held, Reach, flows};
 use crate::net::{self, Step, host_side, pod_routes};
 use crate::netlink::{self, Kernel, Link, RouteSocket};
 use crate::sandbox::{self, Inside};
@@ -124,7 +123,7 @@ impl Node {
             };
         }
         // While the record is there to tell a retry which flows these are.
-        let flushed = self.flush(&stale);
+        let flushed = flows::flush(&mut self.kernel, &stale);
         self.tolerate(self.store.remove(owner.as_str()));
         drop(lock);
 
@@ -137,7 +136,8 @@ impl Node {
             let steps = pod_routes::plan(&[], &[], &pod_routes::observe(&mut pod)?);
             net::apply(&mut pod.socket, &steps)?;
         }
-        flushed.map(|()| record)
+        flushed?;
+        Ok(record)
     }
 
     /// Every record that can be read.
@@ -178,13 +178,7 @@ impl Node {
         }
         self.tolerate(self.store.write(owner, record));
         drop(lock);
-        self.flush(&stale)
-    }
-
-    /// A kernel without conntrack's netlink module has only old flows to lose by it.
-    fn flush(&mut self, stale: &std::collections::BTreeSet<Stale>) -> Result<(), Error> {
-        let unsupported = [netlink::Errno::EINVAL, netlink::Errno::EOPNOTSUPP];
-        Ok(flows::flush(&mut self.kernel, stale).or_else(|error| error.or(&unsupported, ()))?)
+        Ok(flows::flush(&mut self.kernel, &stale)?)
     }
 
     fn host_side_steps(&mut self, record: &Record) -> Result<Vec<Step>, Error> {

@@ -8,7 +8,7 @@ use berth_conflist::entry::Protocol;
 use super::claims::Claim;
 use super::slot::Port;
 use crate::netlink::conntrack::{End, Flow};
-use crate::netlink::{Family, Kernel, Result};
+use crate::netlink::{Errno, Family, Kernel, Result};
 
 // What each way of finding flows costs, in nanoseconds, as (fixed, per tracked flow). A dump locks
 // every bucket of the kernel's table, and a filtered delete skips the empty ones.
@@ -42,7 +42,8 @@ pub fn flush(kernel: &mut Kernel, stale: &BTreeSet<Stale>) -> Result<()> {
             .filter(|stale| stale.port().family == family)
             .collect();
         if !stale.is_empty() {
-            flush_family(kernel, family, &stale)?;
+            // Without conntrack's netlink module old flows stay, which is no reason to fail a pod.
+            flush_family(kernel, family, &stale).or_else(|error| error.or(&[Errno::EINVAL, Errno::EOPNOTSUPP], ()))?;
         }
     }
     Ok(())

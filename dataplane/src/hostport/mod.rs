@@ -94,11 +94,14 @@ pub fn converge(
     }
 }
 
+pub fn is_present(kernel: &mut Kernel) -> netlink::Result<bool> {
+    kernel.netfilter()?.has_table(TABLE)
+}
+
 /// Deletes the table, if it is there.
 pub fn remove_all(kernel: &mut Kernel) -> netlink::Result<()> {
-    let socket = kernel.netfilter()?;
-    match socket.has_table(TABLE)? {
-        true => socket.commit(TABLE, &[Change::DeleteTable]),
+    match is_present(kernel)? {
+        true => kernel.netfilter()?.commit(TABLE, &[Change::DeleteTable]),
         false => Ok(()),
     }
 }

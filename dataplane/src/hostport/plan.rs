@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use berth_conflist::entry::Protocol;
 
-use super::Reach;
+use super::{Reach, TABLE};
 use super::claims::Wanted;
 use super::flows::Stale;
 use super::layout::{self, Loopback};
@@ -34,6 +34,14 @@ pub struct Wrong {
 impl Plan {
     pub fn is_empty(&self) -> bool {
         self.changes.is_empty()
+    }
+
+    /// Names what is broken, alike each time that the same thing is; `None` if nothing is.
+    pub fn damage(&self) -> Option<String> {
+        match self.changes.first().filter(|_| self.rebuilds) {
+            Some(first) => Some(format!("table inet {TABLE} ({first})")),
+            None => self.wrong.keys().next().map(|port| format!("hostPort {port}")),
+        }
     }
 }
 

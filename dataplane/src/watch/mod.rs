@@ -5,6 +5,7 @@
 
 mod folders;
 mod network;
+mod pods;
 
 use std::io;
 use std::time::Duration;
@@ -14,6 +15,7 @@ use nix::poll::{PollFd, ppoll};
 
 pub use folders::Folders;
 pub use network::{Change, Network};
+pub use pods::{PodChange, Pods};
 
 /// Sleeps until a descriptor is ready, a signal arrives or `limit` passes.
 pub fn sleep(descriptors: &mut [PollFd<'_>], limit: Duration) -> io::Result<()> {

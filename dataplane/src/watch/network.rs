@@ -19,7 +19,7 @@ const GROUPS: [u32; 7] = [
 ];
 
 /// Reads per drain, so that a storm cannot keep the caller here.
-const MAX_READS: usize = 1024;
+pub(super) const MAX_READS: usize = 1024;
 /// Only the start of a notification is read; the kernel discards the rest.
 const READ_BYTES: usize = 8192;
 /// Where `ifinfomsg` and `ifaddrmsg` both hold the link's index.
@@ -46,13 +46,7 @@ pub struct Network {
 impl Network {
     /// Subscribes. Look at the kernel after this, never only before.
     pub fn open() -> io::Result<Self> {
-        let mut socket = Socket::new(NETLINK_ROUTE)?;
-        socket.bind_auto()?;
-        socket.set_non_blocking(true)?;
-        for group in GROUPS {
-            socket.add_membership(group)?;
-        }
-        Ok(Self { socket })
+        subscribe().map(|socket| Self { socket })
     }
 
     pub fn descriptor(&self) -> PollFd<'_> {
@@ -74,6 +68,16 @@ impl Network {
         changes.dedup();
         changes
     }
+}
+
+pub(super) fn subscribe() -> io::Result<Socket> {
+    let mut socket = Socket::new(NETLINK_ROUTE)?;
+    socket.bind_auto()?;
+    socket.set_non_blocking(true)?;
+    for group in GROUPS {
+        socket.add_membership(group)?;
+    }
+    Ok(socket)
 }
 
 fn messages(mut datagram: &[u8]) -> impl Iterator<Item = Change> {

@@ -9,6 +9,7 @@ mod nftables;
 pub mod portmap;
 mod tables;
 mod tool;
+pub mod variant;
 
 use std::collections::{BTreeMap, HashSet};
 use std::{fmt, io};

@@ -51,10 +51,16 @@ pub fn run(names: &[&'static str], args: &[&str], input: &str) -> Result<String,
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
-fn find(name: &str) -> Option<PathBuf> {
+/// Where tools are looked for, in order.
+pub fn folders() -> Vec<PathBuf> {
     env::split_paths(&env::var_os("PATH").unwrap_or_default())
         .filter(|folder| folder.is_absolute())
         .chain(FOLDERS.map(PathBuf::from))
+        .collect()
+}
+
+pub fn find(name: &str) -> Option<PathBuf> {
+    folders().into_iter()
         .map(|folder| folder.join(name))
         .find(|path| path.is_file() && access(path, AccessFlags::X_OK).is_ok())
 }

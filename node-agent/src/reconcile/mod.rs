@@ -3,6 +3,7 @@
 mod backoff;
 pub mod chain;
 mod paths;
+mod pods;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -21,6 +22,7 @@ pub use backoff::{Backoff, Patience};
 pub fn all(_flags: &Flags) -> anyhow::Result<Vec<Box<dyn Reconciler>>> {
     Ok(vec![
         Box::new(chain::Chain::new()?),
+        Box::new(pods::Pods::new()?),
         Box::new(paths::Paths::new()?),
     ])
 }

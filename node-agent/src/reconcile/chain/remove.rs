@@ -22,7 +22,7 @@ use super::binary::{self, Binary};
 use super::retry::Retry;
 use super::{ROUNDS, apply};
 use crate::host::folders::Folders;
-use crate::reconcile::Pass;
+use crate::reconcile::{Pass, pods};
 use crate::runner::InstanceLock;
 use crate::status::Event;
 
@@ -189,16 +189,4 @@ fn empty_state_folder() -> anyhow::Result<()> {
         .with_context(|| context(&path))?;
     }
     Ok(())
-}
-
-/// Until `reconcile::pods` can hand pods back, a node that has any is not removed.
-mod pods {
-    use super::{Folders, Pass};
-
-    pub fn hand_back(pass: &mut Pass<'_>, _: &Folders) -> anyhow::Result<bool> {
-        anyhow::ensure!(pass.facts.pods.attached == 0, "cannot hand pods back yet");
-        Ok(true)
-    }
-
-    pub use hand_back as remove_all;
 }

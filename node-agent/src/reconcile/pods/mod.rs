@@ -1,0 +1,275 @@
+//! Keeps running pods right: restores their ports and routes, adopts those that started without
+//! berth, and collects what dead ones left.
+
+mod adopt;
+mod collect;
+mod graves;
+mod mend;
+mod monitors;
+mod ports;
+mod removal;
+mod roster;
+
+use std::collections::HashSet;
+use std::fmt::Display;
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use berth_conflist::cache;
+use berth_conflist::entry::Entry;
+use berth_dataplane::attachment::Record;
+use berth_dataplane::netlink::{Kernel, Link};
+use berth_dataplane::watch::{Change, PodChange};
+use nix::poll::PollFd;
+
+use self::adopt::Strays;
+use self::collect::Residents;
+use self::graves::Graves;
+use self::monitors::{Heard, Monitors};
+pub use self::removal::{hand_back, remove_all};
+use self::roster::Roster;
+use super::{Cause, Pass, Patience, Reconciler};
+use crate::config::Mode;
+use crate::firewall::portmap::{self, Container};
+use crate::host::folders::Folders;
+use crate::status::{Event, PodRef};
+
+/// For what raises no event.
+const PATROL: Duration = Duration::from_secs(10);
+/// While every change does.
+const RESYNC: Duration = Duration::from_secs(300);
+/// Of one and the same repair. A few firewall reloads in a row are no fight.
+const PATIENCE: Patience = Patience { repairs: 30, within: Duration::from_secs(15) };
+
+pub struct Pods {
+    kernel: Kernel,
+    roster: Roster,
+    monitors: Monitors,
+    graves: Graves,
+    strays: Strays,
+    watched: Vec<PathBuf>,
+    /// Pods' addresses that were seen without a record; portmap may have served them.
+    unrecorded: HashSet<IpAddr>,
+    portmap_has_rules: bool,
+    /// The last pass left something to report or retry, so the next may skip nothing.
+    unsettled: bool,
+    looked_everywhere: Instant,
+}
+
+/// berth's entry in the chain that new pods get.
+struct Joined {
+    network: String,
+    entry: Entry,
+    maps_ports: bool,
+}
+
+/// Where a pass has cause to look.
+struct Scope {
+    everything: bool,
+    files: bool,
+    links: bool,
+    heard: Heard,
+}
+
+impl Pods {
+    pub fn new() -> anyhow::Result<Self> {
+        Ok(Self {
+            kernel: Kernel::open()?,
+            roster: Roster::new(),
+            monitors: Monitors::open(),
+            graves: Graves::default(),
+            strays: Strays::default(),
+            watched: Vec::new(),
+            unrecorded: HashSet::new(),
+            portmap_has_rules: false,
+            unsettled: true,
+            looked_everywhere: Instant::now(),
+        })
+    }
+
+    fn keep(&mut self, scope: &Scope, folders: &Folders, pass: &mut Pass<'_>) -> anyhow::Result<()> {
+        let joined = Joined::of(pass);
+        let (mut unseen, mut adopted) = (HashSet::new(), HashSet::new());
+        let mut suspects_portmap = scope.everything || scope.heard.portmap;
+        if scope.files || scope.links {
+            self.roster.refresh()?;
+            let cached = adopt::read_cache(&self.roster, &folders.cache);
+            if scope.links || self.roster.has_unjudged() || !cached.is_empty() {
+                unseen.extend(self.roster.judge(&mut self.kernel)?);
+                suspects_portmap |= self.has_lost_unrecorded() || self.portmap_has_rules;
+            }
+            self.strays = Strays::find(&self.roster, &mut self.kernel, &cached, joined.as_ref())?;
+            if let Some(joined) = &joined {
+                adopted = self.strays.adopt(&mut self.roster, joined, pass)?;
+            }
+            if !adopted.is_empty() {
+                unseen.extend(self.roster.judge(&mut self.kernel)?);
+                suspects_portmap = true;
+            }
+        }
+        let mut is_serving = true;
+        if scope.files || scope.links || scope.heard.table || suspects_portmap {
+            is_serving = ports::keep(&mut self.roster, &mut self.kernel, &adopted, pass)?;
+        }
+        for record in self.roster.alive() {
+            let is_due = scope.everything || unseen.contains(&record.owner);
+            let veth = self.roster.census.host_end(&record.sandbox);
+            let socket = &mut self.kernel.routes;
+            let mut mended = Ok(());
+            if is_due || veth.is_some_and(|veth| has_changed(veth, pass)) {
+                mended = mend::host_side(&self.roster, socket, record, pass);
+            }
+            if is_due || veth.is_some_and(|veth| scope.heard.concerns(veth)) {
+                let wanted = match joined.as_ref().filter(|joined| joined.network == record.network) {
+                    Some(joined) => record.applicable(&joined.entry.routes),
+                    None => record.routes.clone(),
+                };
+                let is_new = adopted.contains(&record.owner);
+                mended = mended.and(mend::routes(&self.roster, socket, record, wanted, is_new, pass));
+            }
+            // A pod that was deleted under the repair is no fault.
+            if let Err(error) = mended
+                && veth.is_none_or(|veth| socket.link(veth.index).is_ok_and(|link| link.is_some()))
+            {
+                pass.finding(mend::failure(record, &error));
+                pass.again_in(PATROL);
+            }
+        }
+        if suspects_portmap {
+            self.collect(is_serving && joined.is_some_and(|joined| joined.maps_ports), pass)?;
+        }
+        self.graves.tend(&self.roster, &self.strays, pass)
+    }
+
+    /// The legacy iptables backend raises no event, so the end of such a pod stands in for one.
+    fn has_lost_unrecorded(&mut self) -> bool {
+        let census = &self.roster.census;
+        let is_lost = self.unrecorded.iter().any(|address| !census.is_in_use(*address));
+        self.unrecorded = census.addresses().collect();
+        for address in self.roster.all().flat_map(|record| record.sandbox.ips()) {
+            self.unrecorded.remove(&address);
+        }
+        is_lost
+    }
+
+    fn collect(&mut self, berth_serves: bool, pass: &mut Pass<'_>) -> anyhow::Result<()> {
+        let survey = portmap::survey();
+        collect::unreadable(&survey).for_each(|finding| pass.finding(finding));
+        self.portmap_has_rules = !survey.containers.is_empty();
+        if !self.portmap_has_rules {
+            return Ok(());
+        }
+        let manages = pass.mode == Mode::Manage;
+        let residents = Residents::new(&self.roster, &self.strays, &mut self.kernel, berth_serves && manages)?;
+        let needless = residents.needless(&survey);
+        if !manages {
+            needless.iter().for_each(|container| pass.finding(collect::stale_rules(container)));
+        } else if !needless.is_empty() && pass.may_repair("portmap's rules", PATIENCE) {
+            residents.remove(&mut self.kernel, &needless)?;
+            self.portmap_has_rules = needless.len() < survey.containers.len();
+            for container in needless.iter().filter(|container| residents.is_dead(container)) {
+                let Container { id, table, .. } = container;
+                let message = format!("removed portmap's rules in {table} for the dead container {id}");
+                pass.event(Event::normal("Collected", message));
+            }
+        }
+        Ok(())
+    }
+
+    fn scope(&mut self, pass: &Pass<'_>) -> Scope {
+        self.monitors.drain();
+        let heard = self.monitors.take();
+        let is_wide = |cause| [Cause::Resync, Cause::Config, Cause::Facts, Cause::Timer].contains(cause);
+        let everything = self.unsettled || pass.causes.iter().any(is_wide) || heard.pods.contains(&PodChange::Lost);
+        let on_node = pass.changes.iter().any(|change| matches!(change, Change::Link(_) | Change::Address(_)));
+        let in_pods = heard.pods.iter().any(|change| matches!(change, PodChange::Link(_)));
+        Scope {
+            everything,
+            files: pass.causes.contains(&Cause::Files),
+            links: everything || on_node || in_pods,
+            heard,
+        }
+    }
+}
+
+impl Reconciler for Pods {
+    fn name(&self) -> &'static str {
+        "pods"
+    }
+
+    fn causes(&self) -> &'static [Cause] {
+        &[Cause::Network, Cause::Facts]
+    }
+
+    fn folders(&self) -> Vec<PathBuf> {
+        self.watched.clone()
+    }
+
+    fn descriptors(&self) -> Vec<PollFd<'_>> {
+        self.monitors.descriptors()
+    }
+
+    fn drain(&mut self) -> bool {
+        self.monitors.drain()
+    }
+
+    fn resync(&self) -> Duration {
+        RESYNC
+    }
+
+    fn reconcile(&mut self, pass: &mut Pass<'_>) -> anyhow::Result<()> {
+        let scope = self.scope(pass);
+        self.unsettled = true;
+        let folders = Folders::discover(pass.flags)?;
+        self.watched = cache::folders(&folders.cache);
+        self.watched.push(self.roster.store.records_folder());
+        if pass.mode == Mode::Remove {
+            // The chain's reconciler leads a removal; what it has yet to remove is counted here.
+            self.roster.refresh()?;
+            pass.facts.pods.attached = self.roster.all().count();
+            pass.facts.ports.retain(|_| !self.roster.is_empty());
+            return Ok(());
+        }
+        if scope.everything {
+            self.looked_everywhere = Instant::now();
+        }
+        self.keep(&scope, &folders, pass)?;
+        pass.facts.pods.attached = self.roster.live().len();
+        self.unsettled = !pass.report.findings.is_empty() || pass.report.again.is_some();
+
+        let deaf = self.monitors.refusals().cloned();
+        self.roster.unreadable().chain(deaf).for_each(|finding| pass.finding(finding));
+        // A pod that no veth leads to, such as macvlan's, raises no event on the node.
+        let is_silent = |record: &Record| self.roster.census.host_end(&record.sandbox).is_none();
+        if self.monitors.refusals().next().is_some() || self.roster.live().into_iter().any(is_silent) {
+            pass.again_at(self.looked_everywhere + PATROL);
+        }
+        Ok(())
+    }
+}
+
+impl Joined {
+    fn of(pass: &Pass<'_>) -> Option<Self> {
+        let chain = &pass.facts.chain;
+        let active = chain.active.as_ref()?;
+        let entry = match active.berth() {
+            Some(entry) if chain.holds_berth => Entry::parse(entry).ok()?,
+            // Observe mode reports the pods that it would adopt.
+            _ if pass.mode == Mode::Observe => Entry::default(),
+            _ => return None,
+        };
+        Some(Self { network: active.network.clone(), entry, maps_ports: active.berth_maps_ports() })
+    }
+}
+
+fn has_changed(veth: &Link, pass: &Pass<'_>) -> bool {
+    let changes = [Change::Link(veth.index), Change::Address(veth.index), Change::Route(Some(veth.index))];
+    changes.iter().any(|change| pass.changes.contains(change))
+}
+
+/// An event on the record's pod.
+fn event(reason: &'static str, record: &Record, what: impl Display) -> Event {
+    let pod = record.pod.clone().map(|pod| PodRef { namespace: pod.namespace, name: pod.name, uid: pod.uid });
+    Event::normal(reason, format!("{record}: {what}")).on_pod(pod)
+}
