@@ -33,7 +33,7 @@ const ROUNDS: usize = 4;
 /// Enough for a primary that rewrites its file a few times as it starts.
 const PATIENCE: Patience = Patience {
     repairs: 6,
-    within: Duration::from_secs(30),
+    within: Duration::from_secs(90),
 };
 /// Cilium's renaming is unmistakable the first time.
 const NO_PATIENCE: Patience = Patience {
@@ -50,6 +50,8 @@ pub struct Chain {
     /// Whether the folder showed Multus, Istio or Linkerd at the last look.
     has_wrapper: bool,
     wrapper_awaited_until: Instant,
+    /// Whether berth's place was last in its own file. An editor may still be watching for that.
+    was_derived: bool,
     binary_missing_since: Option<Instant>,
     last_edits: Vec<Edit>,
     retry: Retry,
@@ -61,6 +63,7 @@ impl Chain {
             binary: Binary::beside_agent()?,
             watched: Vec::new(),
             has_wrapper: false,
+            was_derived: false,
             wrapper_awaited_until: Instant::now(),
             binary_missing_since: None,
             last_edits: Vec::new(),
@@ -102,13 +105,18 @@ impl Chain {
                 .map(|route| json!(route))
                 .collect(),
             wait_for: primary.tunnels.clone().filter(|_| same_primary),
-            wrapper_expected: editor_installed || awaited,
+            wrapper_expected: !self.was_derived && (editor_installed || awaited),
         }
     }
 
     fn plan(&mut self, pass: &mut Pass<'_>, folders: &Folders) -> anyhow::Result<(Folder, Plan)> {
         let folder = Folder::read(&folders.conf)?;
         let plan = chain::plan(&folder, &self.settings(pass, folders, &folder));
+        match plan.placement {
+            Placement::Derived { .. } => self.was_derived = true,
+            Placement::InPlace { .. } | Placement::ByHand { .. } => self.was_derived = false,
+            Placement::Lingering(_) | Placement::Undecided => {}
+        }
         Ok((folder, plan))
     }
 

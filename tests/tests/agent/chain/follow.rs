@@ -178,7 +178,21 @@ fn a_full_disk_or_a_kill_leaves_the_old_chain_or_the_new() {
             "{outcome}"
         );
         follows(0).unwrap();
+
+        let agent = Agent::start();
+        eventually(|| finding(&agent.status()?, "reconcile-failed"));
+        steadily(|| follows(0));
+        let metrics = agent.answers("/metrics", 200).unwrap();
+        let counter = r#"reconciles_total{reconciler="chain"} "#;
+        let passes = metrics
+            .split(counter)
+            .nth(1)
+            .and_then(|rest| rest.lines().next());
+        let passes: f64 = passes.unwrap().parse().unwrap();
+        assert!(passes < 30.0, "each failed write starts another: {passes}");
         fs::remove_file(filler).unwrap();
+        eventually(|| follows(1));
+        agent.stop();
 
         let mut rng = fastrand::Rng::with_seed(1);
         for number in 1..25 {

@@ -145,6 +145,20 @@ fn thick_multus() {
     Neighbour::ThickMultus.in_every_order();
 }
 
+/// Istio goes on watching the file that it first edited.
+#[test]
+fn a_file_that_istio_adopted_comes_back() {
+    isolated(|| {
+        Node::boot();
+        sample("flannel");
+        let _agent = Agent::start();
+        eventually(|| chains("flannel berth"));
+        Neighbour::Istio.install();
+        fs::remove_file(DERIVED).unwrap();
+        eventually(|| json_in(DERIVED));
+    });
+}
+
 /// Lets `revert` undo what berth does; it says whether there was anything to undo. Returns the
 /// finding with which the agent backs off, having checked that it returns once left alone.
 fn against(mut revert: impl FnMut() -> bool + Send, chain: &str) -> String {
