@@ -88,7 +88,7 @@ fn sleep(network: &mut Network, pending: &Pending, until: Duration) -> io::Resul
         let left = until.saturating_sub(since_boot());
         let nap = match pending {
             Pending::SubnetEnv => left.min(FILE_POLL),
-            Pending::Calico => left.min(FELIX_POLL),
+            _ if pending.depends_on_felix() => left.min(FELIX_POLL),
             _ => left,
         };
         let mut descriptors = [network.descriptor()];

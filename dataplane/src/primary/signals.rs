@@ -59,6 +59,13 @@ pub enum Pending {
     Calico,
 }
 
+impl Pending {
+    /// Whether Felix turning ready could end the wait.
+    pub fn depends_on_felix(&self) -> bool {
+        *self == Self::Calico || matches!(self, Self::Unaddressed(link) if link == calico::IPIP)
+    }
+}
+
 impl fmt::Display for Pending {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -79,7 +86,7 @@ pub struct Signals {
     /// Those of the primary's tunnels and the `waitFor` links that exist.
     pub links: Vec<LinkState>,
     pub subnet_env: bool,
-    /// Calico's block route is in, or Felix is ready. Looked up only where there is no tunnel.
+    /// Felix is ready, or the block route is in. Looked up only where no tunnel is at work.
     pub calico_started: bool,
 }
 
@@ -139,6 +146,7 @@ impl Signals {
                 }
                 match tunnels().next() {
                     _ if tunnels().any(LinkState::is_ready) => None,
+                    Some(_) if self.calico_started && self.has_only_idle_ipip() => None,
                     Some(tunnel) => tunnel.pending(),
                     None => (!self.calico_started).then_some(Pending::Calico),
                 }
@@ -166,10 +174,15 @@ impl Signals {
         self.tunnels(&calico::CALICO).filter(begun)
     }
 
+    /// No tunnel, or only a bare `tunl0`: one that is being set up, or that a change of mode left.
+    fn has_only_idle_ipip(&self) -> bool {
+        let idle = |link: &LinkState| {
+            link.name == calico::IPIP && link.addresses.is_empty() && !link.routed
+        };
+        self.calico_tunnels().all(idle)
+    }
+
     fn observe_calico(&mut self, routes: &mut RouteSocket) -> Result<()> {
-        if self.calico_tunnels().next().is_none() {
-            self.calico_started = calico::has_block_route(routes)? || calico::felix_is_ready();
-        }
         for link in &mut self.links {
             if link.up && link.addresses.is_empty() && calico::CALICO.is_tunnel(&link.name) {
                 let leaving = routes.routes(RouteFilter {
@@ -178,6 +191,12 @@ impl Signals {
                 })?;
                 link.routed = leaving.iter().any(|route| route.protocol != RTPROT_KERNEL);
             }
+        }
+        if self.has_only_idle_ipip() {
+            // BIRD's block route may precede the address of a tunnel that Felix has just set up.
+            let by_block =
+                self.calico_tunnels().next().is_none() && calico::has_block_route(routes)?;
+            self.calico_started = by_block || calico::felix_is_ready();
         }
         Ok(())
     }

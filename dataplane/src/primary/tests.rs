@@ -62,7 +62,9 @@ fn each_primary_opens_on_its_own_signals() {
         ),
         (Calico, false, &["tunl0"], Some(Pending::Calico)),
         (Calico, true, &["tunl0"], None),
-        (Calico, true, &["tunl0 up"], bare("tunl0")),
+        (Calico, false, &["tunl0 up"], bare("tunl0")),
+        (Calico, true, &["tunl0 up"], None),
+        (Calico, true, &["tunl0 up routed"], bare("tunl0")),
         (
             Calico,
             true,

@@ -89,7 +89,7 @@ impl TryFrom<String> for Name {
             return Ok(Self(name));
         }
         Err(format!(
-            "name {name:.80?} must be 1 to {MAX_NAME_BYTES} letters, digits, `-`, `_` or `.`"
+            "name {name:.80?} must be 1 to {MAX_NAME_BYTES} bytes of letters, digits, `-`, `_` or `.`"
         ))
     }
 }

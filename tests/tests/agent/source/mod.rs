@@ -7,6 +7,8 @@ mod primaries;
 mod readiness;
 mod wait;
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, ensure};
 use berth_tests::{Agent, Cluster, Kind, StandIn, TARGET, TARGET_PORT, agent, eventually, files};
 use serde_json::{Value, json};
@@ -15,6 +17,8 @@ const SOURCES: &str = "/run/berth/sources.json";
 const CHAIN: &str = "/etc/cni/net.d/01-berth.conflist";
 /// The address of the node's tunnel.
 const TUNNEL: &str = "10.244.0.0";
+/// For what the agent concludes only after a minute.
+const SETTLING: Duration = Duration::from_secs(120);
 
 fn gateway() -> Value {
     json!({"name": "gateway", "address": TARGET, "probe": format!("tcp:{TARGET_PORT}")})

@@ -2,7 +2,7 @@
 
 use anyhow::ensure;
 use berth_tests::files::{BIN_DIR, CONF_DIR};
-use berth_tests::{Host, NODE, PEER, Step, isolated, settles};
+use berth_tests::{Host, NODE, PEER, Step, eventually_within, isolated, isolated_for, settles};
 
 use super::*;
 
@@ -237,6 +237,16 @@ fn cilium() {
         eventually(|| agent.answers("/readyz", 200));
         tunnel_between(&cluster, "cilium_host", "proto kernel");
         expect_only(&agent, TUNNEL, "cilium_host");
+    });
+}
+
+#[test]
+fn cilium_that_never_makes_an_overlay_leaves_routing_to_the_network() {
+    isolated_for(SETTLING * 2, || {
+        let (cluster, agent) = with_sample("cilium");
+        cluster.ip("link add cilium_host up type bridge; addr add 10.244.0.9/32 dev cilium_host");
+        settles(|| broken(&agent, None, "default via"));
+        eventually_within(SETTLING, || proven(&agent, "gateway", NODE, "eth0"));
     });
 }
 

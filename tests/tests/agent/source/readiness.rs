@@ -3,7 +3,9 @@
 use std::os::unix::net::UnixDatagram;
 
 use berth_tests::poll::PATIENCE;
-use berth_tests::{Runtime, Step, isolated, steadily};
+use berth_tests::{
+    PEER, Runtime, Step, eventually_within, isolated, isolated_for, settles, steadily,
+};
 use nix::sys::signal::Signal;
 
 use super::*;
@@ -19,6 +21,34 @@ fn calico_without_a_tunnel_is_ready_when_felix_is() {
         eventually(|| unready(&agent, "calico-node"));
         calico.finish();
         eventually(|| agent.answers("/readyz", 200));
+    });
+}
+
+#[test]
+fn a_bare_tunl0_is_passed_over_for_felix_and_not_for_the_block_route() {
+    isolated(|| {
+        let cluster = Cluster::boot();
+        let mut calico = cluster.primary(Kind::CalicoNoEncap);
+        calico.until(Step::Routes);
+        cluster.ip("link add tunl0 up type bridge");
+        let agent = Agent::start();
+        settles(|| unready(&agent, "tunl0 to get an address"));
+        calico.finish();
+        eventually(|| agent.answers("/readyz", 200));
+    });
+}
+
+#[test]
+fn a_tunnel_is_forgotten_once_the_primary_has_long_done_without_it() {
+    isolated_for(SETTLING * 2, || {
+        let (cluster, _, agent) = proven_node(Kind::Flannel);
+        eventually(|| entry()?["waitFor"].get(0).cloned().context("no waitFor"));
+        cluster.ip(&format!(
+            "link del flannel.1; route add 10.244.1.0/24 via {PEER}"
+        ));
+        settles(|| unready(&agent, "flannel.1"));
+        eventually_within(SETTLING, || agent.answers("/readyz", 200));
+        assert_eq!(entry().unwrap()["waitFor"].get(0), None);
     });
 }
 
