@@ -15,7 +15,6 @@ use serde_json::Value;
 
 use crate::error::Error;
 
-
 /// The attachment that the variables name.
 pub struct Target {
     pub container: String,

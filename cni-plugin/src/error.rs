@@ -10,7 +10,6 @@ use berth_dataplane::netlink::{self, Errno};
 use berth_dataplane::{attachment, gate, hostport, sandbox};
 use serde_json::{Value, json};
 
-
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{0}")]

@@ -43,7 +43,8 @@ pub fn flush(kernel: &mut Kernel, stale: &BTreeSet<Stale>) -> Result<()> {
             .collect();
         if !stale.is_empty() {
             // Without conntrack's netlink module old flows stay, which is no reason to fail a pod.
-            flush_family(kernel, family, &stale).or_else(|error| error.or(&[Errno::EINVAL, Errno::EOPNOTSUPP], ()))?;
+            flush_family(kernel, family, &stale)
+                .or_else(|error| error.or(&[Errno::EINVAL, Errno::EOPNOTSUPP], ()))?;
         }
     }
     Ok(())

@@ -5,12 +5,12 @@ use std::net::SocketAddr;
 
 use berth_conflist::entry::Protocol;
 
-use super::{Reach, TABLE};
 use super::claims::Wanted;
 use super::flows::Stale;
 use super::layout::{self, Loopback};
 use super::observe::Observed;
 use super::slot::{Port, Slot, decode_target};
+use super::{Reach, TABLE};
 use crate::netlink::nft::{Change, Element, Extent, LayoutPlan, Value};
 
 #[derive(Debug, Default)]
@@ -40,7 +40,11 @@ impl Plan {
     pub fn damage(&self) -> Option<String> {
         match self.changes.first().filter(|_| self.rebuilds) {
             Some(first) => Some(format!("table inet {TABLE} ({first})")),
-            None => self.wrong.keys().next().map(|port| format!("hostPort {port}")),
+            None => self
+                .wrong
+                .keys()
+                .next()
+                .map(|port| format!("hostPort {port}")),
         }
     }
 }

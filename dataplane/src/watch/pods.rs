@@ -62,12 +62,16 @@ impl Pods {
         let fd = self.socket.as_raw_fd();
         let message = recvmsg::<()>(fd, &mut buffers, Some(&mut control), MsgFlags::empty())?;
         let netns = message.cmsgs()?.find_map(|control| match control {
-            ControlMessageOwned::Unknown(id) => id.data_bytes.try_into().ok().map(i32::from_ne_bytes),
+            ControlMessageOwned::Unknown(id) => {
+                id.data_bytes.try_into().ok().map(i32::from_ne_bytes)
+            }
             _ => None,
         });
         let [.., low, high] = start;
         Ok(netns.map(match u16::from_ne_bytes([low, high]) {
-            libc::RTM_NEWLINK | libc::RTM_DELLINK | libc::RTM_NEWADDR | libc::RTM_DELADDR => PodChange::Link,
+            libc::RTM_NEWLINK | libc::RTM_DELLINK | libc::RTM_NEWADDR | libc::RTM_DELADDR => {
+                PodChange::Link
+            }
             _ => PodChange::Route,
         }))
     }

@@ -60,7 +60,8 @@ pub fn folders() -> Vec<PathBuf> {
 }
 
 pub fn find(name: &str) -> Option<PathBuf> {
-    folders().into_iter()
+    folders()
+        .into_iter()
         .map(|folder| folder.join(name))
         .find(|path| path.is_file() && access(path, AccessFlags::X_OK).is_ok())
 }

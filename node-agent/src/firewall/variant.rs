@@ -15,14 +15,24 @@ const HINT_CHAIN: &str = "KUBE-IPTABLES-HINT";
 
 /// A `PATH` for a child. Without the kubelet's hint, the `iptables` at hand is the host's.
 pub fn search_path() -> OsString {
-    let folders = hinted().and_then(link_to).into_iter().chain(tool::folders());
+    let folders = hinted()
+        .and_then(link_to)
+        .into_iter()
+        .chain(tool::folders());
     env::join_paths(folders).unwrap_or_default()
 }
 
 fn hinted() -> Option<&'static str> {
     let mangle = Ruleset::read(|id| id.name == "mangle" && id.backend != Backend::Nftables);
-    let hinted = mangle.tables.iter().find(|table| table.chains.iter().any(|chain| chain.name == HINT_CHAIN))?;
-    Some(if hinted.id.backend == Backend::IptablesLegacy { "legacy" } else { "nft" })
+    let hinted = mangle
+        .tables
+        .iter()
+        .find(|table| table.chains.iter().any(|chain| chain.name == HINT_CHAIN))?;
+    Some(if hinted.id.backend == Backend::IptablesLegacy {
+        "legacy"
+    } else {
+        "nft"
+    })
 }
 
 /// A folder in which the plain names lead to the variant. It goes with the rest of berth's state.

@@ -3,4 +3,5 @@
 mod chain;
 mod firewall;
 mod model;
+mod pods;
 mod source;

@@ -30,20 +30,34 @@ pub struct Stray {
 
 /// The cache's files that no record accounts for.
 pub fn read_cache(roster: &Roster, folder: &Path) -> Vec<Cached> {
-    let name = |record: &Record| cache::file_name(&record.network, &record.container, &record.sandbox.ifname);
+    let name = |record: &Record| {
+        cache::file_name(&record.network, &record.container, &record.sandbox.ifname)
+    };
     let mut cached = cache::list_except(folder, &roster.all().map(name).collect()).attachments;
-    cached.retain(|cached| roster.get(&Owner::of(&cached.container_id, &cached.ifname)).is_none());
+    cached.retain(|cached| {
+        roster
+            .get(&Owner::of(&cached.container_id, &cached.ifname))
+            .is_none()
+    });
     cached
 }
 
 impl Strays {
     /// Judges `cached` by a census that was taken after it was read.
-    pub fn find(roster: &Roster, kernel: &mut Kernel, cached: &[Cached], joined: Option<&Joined>) -> anyhow::Result<Self> {
+    pub fn find(
+        roster: &Roster,
+        kernel: &mut Kernel,
+        cached: &[Cached],
+        joined: Option<&Joined>,
+    ) -> anyhow::Result<Self> {
         if cached.is_empty() {
             return Ok(Self::default());
         }
         let released = roster.store.released()?;
-        let mut records: Vec<_> = cached.iter().filter_map(|cached| record(cached, joined)).collect();
+        let mut records: Vec<_> = cached
+            .iter()
+            .filter_map(|cached| record(cached, joined))
+            .collect();
         records.retain(|record| !released.contains(record.owner.digest()));
         records.sort_by_key(|record| std::cmp::Reverse(record.claimed));
 
@@ -54,14 +68,19 @@ impl Strays {
         for record in records {
             let sandbox = &record.sandbox;
             // Without a namespace to tell by, a file from an earlier boot is that boot's.
-            let is_old = sandbox.is_unmounted() || (sandbox.netns.is_none() && record.claimed.is_zero());
-            let liveness = match is_old || link_of(&record).is_some_and(|link| !taken.insert(link)) {
+            let is_old =
+                sandbox.is_unmounted() || (sandbox.netns.is_none() && record.claimed.is_zero());
+            let liveness = match is_old || link_of(&record).is_some_and(|link| !taken.insert(link))
+            {
                 true => Liveness::Dead,
                 false => roster.census.liveness(sandbox),
             };
             strays.push(Stray { record, liveness });
         }
-        for Stray { record, .. } in strays.iter_mut().filter(|stray| stray.liveness == Liveness::Alive) {
+        for Stray { record, .. } in strays
+            .iter_mut()
+            .filter(|stray| stray.liveness == Liveness::Alive)
+        {
             let found = roster.census.locate(&mut kernel.routes, &record.sandbox);
             record.sandbox.netns = found.or(record.sandbox.netns.take());
         }
@@ -69,13 +88,29 @@ impl Strays {
     }
 
     /// Records the live ones of the network that berth has joined, and returns them.
-    pub fn adopt(&mut self, roster: &mut Roster, joined: &Joined, pass: &mut Pass<'_>) -> anyhow::Result<HashSet<Owner>> {
+    pub fn adopt(
+        &mut self,
+        roster: &mut Roster,
+        joined: &Joined,
+        pass: &mut Pass<'_>,
+    ) -> anyhow::Result<HashSet<Owner>> {
         let mut adopted = HashSet::new();
-        let is_adoptable = |stray: &Stray| stray.liveness == Liveness::Alive && stray.record.network == joined.network;
+        let is_adoptable = |stray: &Stray| {
+            stray.liveness == Liveness::Alive && stray.record.network == joined.network
+        };
         if pass.mode != Mode::Manage {
             for Stray { record, .. } in self.0.iter().filter(|stray| is_adoptable(stray)) {
-                let (evidence, remedy) = ("it started without berth", "manage mode adopts it, with no restart");
-                pass.finding(Finding::new("pod-unadopted", Severity::Info, record.to_string(), evidence, remedy));
+                let (evidence, remedy) = (
+                    "it started without berth",
+                    "manage mode adopts it, with no restart",
+                );
+                pass.finding(Finding::new(
+                    "pod-unadopted",
+                    Severity::Info,
+                    record.to_string(),
+                    evidence,
+                    remedy,
+                ));
             }
             return Ok(adopted);
         }
@@ -87,7 +122,11 @@ impl Strays {
         for Stray { record, .. } in self.0.extract_if(.., |stray| is_adoptable(stray)) {
             if roster.get(&record.owner).is_none() && !released.contains(record.owner.digest()) {
                 roster.store.write(record.owner.as_str(), &record)?;
-                pass.event(event("Adopted", &record, "it started without berth, and was adopted"));
+                pass.event(event(
+                    "Adopted",
+                    &record,
+                    "it started without berth, and was adopted",
+                ));
                 adopted.insert(record.owner);
             }
         }
@@ -97,14 +136,21 @@ impl Strays {
 
     /// Those that the runtime started in this boot and that have no network.
     pub fn dead(&self) -> impl Iterator<Item = &Record> {
-        let dead = self.0.iter().filter(|stray| stray.liveness == Liveness::Dead);
-        dead.map(|stray| &stray.record).filter(|record| !record.claimed.is_zero())
+        let dead = self
+            .0
+            .iter()
+            .filter(|stray| stray.liveness == Liveness::Dead);
+        dead.map(|stray| &stray.record)
+            .filter(|record| !record.claimed.is_zero())
     }
 }
 
 /// `None` if the file has gone, as it does at the end of a DEL.
 fn record(cached: &Cached, joined: Option<&Joined>) -> Option<Record> {
-    let age = fs::metadata(&cached.file).and_then(|file| file.modified()).ok()?.elapsed();
+    let age = fs::metadata(&cached.file)
+        .and_then(|file| file.modified())
+        .ok()?
+        .elapsed();
     let request = Request {
         container: &cached.container_id,
         ifname: &cached.ifname,
@@ -121,6 +167,9 @@ fn record(cached: &Cached, joined: Option<&Joined>) -> Option<Record> {
         // A pod claimed its ports when it started, not now.
         claimed: since_boot().saturating_sub(age.unwrap_or(Duration::ZERO)),
         portmap_ran: cached.portmap().is_some(),
-        ..Record::new(request, joined.map_or(&Entry::default(), |joined| &joined.entry))
+        ..Record::new(
+            request,
+            joined.map_or(&Entry::default(), |joined| &joined.entry),
+        )
     })
 }

@@ -28,27 +28,43 @@ pub struct Residents<'a> {
 
 impl<'a> Residents<'a> {
     /// `berth_serves` says that berth's own rules are in force and will stay so.
-    pub fn new(roster: &'a Roster, strays: &'a Strays, kernel: &mut Kernel, berth_serves: bool) -> anyhow::Result<Self> {
+    pub fn new(
+        roster: &'a Roster,
+        strays: &'a Strays,
+        kernel: &mut Kernel,
+        berth_serves: bool,
+    ) -> anyhow::Result<Self> {
         let live = roster.live();
-        let served = live.iter().filter(|record| berth_serves && !record.mappings.is_empty());
+        let served = live
+            .iter()
+            .filter(|record| berth_serves && !record.mappings.is_empty());
         let mut residents = Self {
             liveness: HashMap::new(),
             served: served.map(|record| record.container.as_str()).collect(),
             spoken_for: HashSet::new(),
             census: Census::take(&mut kernel.routes)?,
         };
-        let strays = strays.0.iter().map(|stray| (&stray.record, stray.liveness != Liveness::Dead));
-        let recorded = roster.dead().map(|record| (record, false)).chain(live.iter().map(|record| (*record, true)));
+        let strays = strays
+            .0
+            .iter()
+            .map(|stray| (&stray.record, stray.liveness != Liveness::Dead));
+        let recorded = roster
+            .dead()
+            .map(|record| (record, false))
+            .chain(live.iter().map(|record| (*record, true)));
         for (record, lives) in recorded.chain(strays) {
             *residents.liveness.entry(&record.container).or_default() |= lives;
-            residents.spoken_for.extend(record.sandbox.ips().filter(|_| lives));
+            residents
+                .spoken_for
+                .extend(record.sandbox.ips().filter(|_| lives));
         }
         Ok(residents)
     }
 
     /// A container that nothing names is dead if its address is in no pod, or in another's.
     pub fn is_dead(&self, container: &Container) -> bool {
-        let is_lost = |target: &IpAddr| !self.census.is_in_use(*target) || self.spoken_for.contains(target);
+        let is_lost =
+            |target: &IpAddr| !self.census.is_in_use(*target) || self.spoken_for.contains(target);
         match self.liveness.get(container.id.as_str()) {
             Some(lives) => !lives,
             None => !container.targets.is_empty() && container.targets.iter().all(is_lost),
@@ -56,31 +72,52 @@ impl<'a> Residents<'a> {
     }
 
     pub fn needless<'s>(&self, survey: &'s Survey) -> Vec<&'s Container> {
-        let is_needless = |container: &&Container| self.served.contains(container.id.as_str()) || self.is_dead(container);
+        let is_needless = |container: &&Container| {
+            self.served.contains(container.id.as_str()) || self.is_dead(container)
+        };
         survey.containers.iter().filter(is_needless).collect()
     }
 
     /// Removes the rules, and the UDP flows that they still send to dead pods.
     pub fn remove(&self, kernel: &mut Kernel, containers: &[&Container]) -> anyhow::Result<()> {
         portmap::remove(containers.iter().copied())?;
-        let dead = containers.iter().filter(|container| self.is_dead(container));
+        let dead = containers
+            .iter()
+            .filter(|container| self.is_dead(container));
         let ports = dead.flat_map(|container| &container.ports);
-        let stale = ports.filter(|port| port.protocol == Protocol::Udp.as_str()).map(|port| {
-            let target = port.target.ip();
-            let (family, protocol) = (Family::of(target), Protocol::Udp);
-            Stale::Reaching(Port { family, protocol, number: port.host_port, address: port.host_ip }, target)
-        });
+        let stale = ports
+            .filter(|port| port.protocol == Protocol::Udp.as_str())
+            .map(|port| {
+                let target = port.target.ip();
+                let (family, protocol) = (Family::of(target), Protocol::Udp);
+                Stale::Reaching(
+                    Port {
+                        family,
+                        protocol,
+                        number: port.host_port,
+                        address: port.host_ip,
+                    },
+                    target,
+                )
+            });
         Ok(flows::flush(kernel, &stale.collect::<BTreeSet<_>>())?)
     }
 }
 
 pub fn stale_rules(container: &Container) -> Finding {
-    let rule = container.ports.first().map(|port| format!(": {}", port.rule));
+    let rule = container
+        .ports
+        .first()
+        .map(|port| format!(": {}", port.rule));
     Finding::new(
         "portmap-stale",
         Severity::Warning,
         format!("container {}", container.id),
-        format!("it is gone, but portmap's rules for it are still in {}{}", container.table, rule.unwrap_or_default()),
+        format!(
+            "it is gone, but portmap's rules for it are still in {}{}",
+            container.table,
+            rule.unwrap_or_default()
+        ),
         "manage mode removes them",
     )
 }
@@ -91,7 +128,10 @@ pub fn unreadable(survey: &Survey) -> impl Iterator<Item = Finding> {
             "portmap-unknown",
             Severity::Warning,
             &unknown.place,
-            format!("portmap's rules there could shadow a hostPort, and cannot be read: {}", unknown.cause),
+            format!(
+                "portmap's rules there could shadow a hostPort, and cannot be read: {}",
+                unknown.cause
+            ),
             "install nft and iptables where the agent runs",
         )
     })

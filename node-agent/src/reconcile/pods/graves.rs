@@ -20,7 +20,12 @@ const GRACE: Duration = Duration::from_secs(2);
 pub struct Graves(HashMap<Owner, Option<Instant>>);
 
 impl Graves {
-    pub fn tend(&mut self, roster: &Roster, strays: &Strays, pass: &mut Pass<'_>) -> anyhow::Result<()> {
+    pub fn tend(
+        &mut self,
+        roster: &Roster,
+        strays: &Strays,
+        pass: &mut Pass<'_>,
+    ) -> anyhow::Result<()> {
         let earlier = std::mem::take(&mut self.0);
         for record in roster.dead().chain(strays.dead()) {
             if record.sandbox.is_cut_off() {
@@ -48,7 +53,10 @@ fn report(record: &Record, due: Option<Instant>, pass: &mut Pass<'_>) -> Option<
     let finding = findings::veth_gone(record);
     if due.is_some() {
         let what = format_args!("{}; {}", finding.evidence, finding.remedy);
-        pass.event(Event { warning: true, ..event("BeyondRepair", record, what) });
+        pass.event(Event {
+            warning: true,
+            ..event("BeyondRepair", record, what)
+        });
     }
     pass.finding(finding);
     // Nothing announces that the runtime has let the namespace go.

@@ -11,8 +11,16 @@ use super::{PATIENCE, event};
 use crate::config::Mode;
 use crate::reconcile::Pass;
 
-pub fn host_side(roster: &Roster, socket: &mut RouteSocket, record: &Record, pass: &mut Pass<'_>) -> anyhow::Result<()> {
-    let veth = record.host_side.as_ref().and_then(|side| roster.census.link(&side.veth));
+pub fn host_side(
+    roster: &Roster,
+    socket: &mut RouteSocket,
+    record: &Record,
+    pass: &mut Pass<'_>,
+) -> anyhow::Result<()> {
+    let veth = record
+        .host_side
+        .as_ref()
+        .and_then(|side| roster.census.link(&side.veth));
     let Some(veth) = veth else {
         return Ok(());
     };
@@ -20,7 +28,11 @@ pub fn host_side(roster: &Roster, socket: &mut RouteSocket, record: &Record, pas
     if let Some(fault) = findings::host_side(record, &steps)
         && repair(roster, socket, record, &steps, &fault, pass)?
     {
-        pass.event(event("Healed", record, format_args!("mended: {}", fault.evidence)));
+        pass.event(event(
+            "Healed",
+            record,
+            format_args!("mended: {}", fault.evidence),
+        ));
     }
     Ok(())
 }
@@ -50,9 +62,17 @@ pub fn routes(
             return Ok(());
         }
         if is_changing {
-            pass.event(event("RoutesChanged", &record, "it now has the routes of berth's entry"));
+            pass.event(event(
+                "RoutesChanged",
+                &record,
+                "it now has the routes of berth's entry",
+            ));
         } else if !is_new {
-            pass.event(event("Healed", &record, format_args!("mended: {}", fault.evidence)));
+            pass.event(event(
+                "Healed",
+                &record,
+                format_args!("mended: {}", fault.evidence),
+            ));
         }
     }
     if wanted.is_empty() {
@@ -64,10 +84,21 @@ pub fn routes(
 pub fn failure(record: &Record, error: &anyhow::Error) -> Finding {
     let remedy = "the agent needs CAP_SYS_ADMIN, CAP_NET_ADMIN and the runtime's namespace folder; \
                   a route's gw must be reachable from the pod";
-    Finding::new("pod-unmended", Severity::Error, record.to_string(), error.to_string(), remedy)
+    Finding::new(
+        "pod-unmended",
+        Severity::Error,
+        record.to_string(),
+        error.to_string(),
+        remedy,
+    )
 }
 
-fn set_routes(roster: &Roster, record: &mut Record, routes: &[Route], pass: &Pass<'_>) -> anyhow::Result<()> {
+fn set_routes(
+    roster: &Roster,
+    record: &mut Record,
+    routes: &[Route],
+    pass: &Pass<'_>,
+) -> anyhow::Result<()> {
     if pass.mode == Mode::Manage
         && let Some(_lock) = roster.lock_for(record)?
     {

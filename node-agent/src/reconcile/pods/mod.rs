@@ -40,7 +40,10 @@ const PATROL: Duration = Duration::from_secs(10);
 /// While every change does.
 const RESYNC: Duration = Duration::from_secs(300);
 /// Of one and the same repair. A few firewall reloads in a row are no fight.
-const PATIENCE: Patience = Patience { repairs: 30, within: Duration::from_secs(15) };
+const PATIENCE: Patience = Patience {
+    repairs: 30,
+    within: Duration::from_secs(15),
+};
 
 pub struct Pods {
     kernel: Kernel,
@@ -88,7 +91,12 @@ impl Pods {
         })
     }
 
-    fn keep(&mut self, scope: &Scope, folders: &Folders, pass: &mut Pass<'_>) -> anyhow::Result<()> {
+    fn keep(
+        &mut self,
+        scope: &Scope,
+        folders: &Folders,
+        pass: &mut Pass<'_>,
+    ) -> anyhow::Result<()> {
         let joined = Joined::of(pass);
         let (mut unseen, mut adopted) = (HashSet::new(), HashSet::new());
         let mut suspects_portmap = scope.everything || scope.heard.portmap;
@@ -121,12 +129,22 @@ impl Pods {
                 mended = mend::host_side(&self.roster, socket, record, pass);
             }
             if is_due || veth.is_some_and(|veth| scope.heard.concerns(veth)) {
-                let wanted = match joined.as_ref().filter(|joined| joined.network == record.network) {
+                let wanted = match joined
+                    .as_ref()
+                    .filter(|joined| joined.network == record.network)
+                {
                     Some(joined) => record.applicable(&joined.entry.routes),
                     None => record.routes.clone(),
                 };
                 let is_new = adopted.contains(&record.owner);
-                mended = mended.and(mend::routes(&self.roster, socket, record, wanted, is_new, pass));
+                mended = mended.and(mend::routes(
+                    &self.roster,
+                    socket,
+                    record,
+                    wanted,
+                    is_new,
+                    pass,
+                ));
             }
             // A pod that was deleted under the repair is no fault.
             if let Err(error) = mended
@@ -137,7 +155,10 @@ impl Pods {
             }
         }
         if suspects_portmap {
-            self.collect(is_serving && joined.is_some_and(|joined| joined.maps_ports), pass)?;
+            self.collect(
+                is_serving && joined.is_some_and(|joined| joined.maps_ports),
+                pass,
+            )?;
         }
         self.graves.tend(&self.roster, &self.strays, pass)
     }
@@ -145,7 +166,10 @@ impl Pods {
     /// The legacy iptables backend raises no event, so the end of such a pod stands in for one.
     fn has_lost_unrecorded(&mut self) -> bool {
         let census = &self.roster.census;
-        let is_lost = self.unrecorded.iter().any(|address| !census.is_in_use(*address));
+        let is_lost = self
+            .unrecorded
+            .iter()
+            .any(|address| !census.is_in_use(*address));
         self.unrecorded = census.addresses().collect();
         for address in self.roster.all().flat_map(|record| record.sandbox.ips()) {
             self.unrecorded.remove(&address);
@@ -161,16 +185,27 @@ impl Pods {
             return Ok(());
         }
         let manages = pass.mode == Mode::Manage;
-        let residents = Residents::new(&self.roster, &self.strays, &mut self.kernel, berth_serves && manages)?;
+        let residents = Residents::new(
+            &self.roster,
+            &self.strays,
+            &mut self.kernel,
+            berth_serves && manages,
+        )?;
         let needless = residents.needless(&survey);
         if !manages {
-            needless.iter().for_each(|container| pass.finding(collect::stale_rules(container)));
+            needless
+                .iter()
+                .for_each(|container| pass.finding(collect::stale_rules(container)));
         } else if !needless.is_empty() && pass.may_repair("portmap's rules", PATIENCE) {
             residents.remove(&mut self.kernel, &needless)?;
             self.portmap_has_rules = needless.len() < survey.containers.len();
-            for container in needless.iter().filter(|container| residents.is_dead(container)) {
+            for container in needless
+                .iter()
+                .filter(|container| residents.is_dead(container))
+            {
                 let Container { id, table, .. } = container;
-                let message = format!("removed portmap's rules in {table} for the dead container {id}");
+                let message =
+                    format!("removed portmap's rules in {table} for the dead container {id}");
                 pass.event(Event::normal("Collected", message));
             }
         }
@@ -180,10 +215,19 @@ impl Pods {
     fn scope(&mut self, pass: &Pass<'_>) -> Scope {
         self.monitors.drain();
         let heard = self.monitors.take();
-        let is_wide = |cause| [Cause::Resync, Cause::Config, Cause::Facts, Cause::Timer].contains(cause);
-        let everything = self.unsettled || pass.causes.iter().any(is_wide) || heard.pods.contains(&PodChange::Lost);
-        let on_node = pass.changes.iter().any(|change| matches!(change, Change::Link(_) | Change::Address(_)));
-        let in_pods = heard.pods.iter().any(|change| matches!(change, PodChange::Link(_)));
+        let is_wide =
+            |cause| [Cause::Resync, Cause::Config, Cause::Facts, Cause::Timer].contains(cause);
+        let everything = self.unsettled
+            || pass.causes.iter().any(is_wide)
+            || heard.pods.contains(&PodChange::Lost);
+        let on_node = pass
+            .changes
+            .iter()
+            .any(|change| matches!(change, Change::Link(_) | Change::Address(_)));
+        let in_pods = heard
+            .pods
+            .iter()
+            .any(|change| matches!(change, PodChange::Link(_)));
         Scope {
             everything,
             files: pass.causes.contains(&Cause::Files),
@@ -239,10 +283,15 @@ impl Reconciler for Pods {
         self.unsettled = !pass.report.findings.is_empty() || pass.report.again.is_some();
 
         let deaf = self.monitors.refusals().cloned();
-        self.roster.unreadable().chain(deaf).for_each(|finding| pass.finding(finding));
+        self.roster
+            .unreadable()
+            .chain(deaf)
+            .for_each(|finding| pass.finding(finding));
         // A pod that no veth leads to, such as macvlan's, raises no event on the node.
         let is_silent = |record: &Record| self.roster.census.host_end(&record.sandbox).is_none();
-        if self.monitors.refusals().next().is_some() || self.roster.live().into_iter().any(is_silent) {
+        if self.monitors.refusals().next().is_some()
+            || self.roster.live().into_iter().any(is_silent)
+        {
             pass.again_at(self.looked_everywhere + PATROL);
         }
         Ok(())
@@ -259,17 +308,29 @@ impl Joined {
             _ if pass.mode == Mode::Observe => Entry::default(),
             _ => return None,
         };
-        Some(Self { network: active.network.clone(), entry, maps_ports: active.berth_maps_ports() })
+        Some(Self {
+            network: active.network.clone(),
+            entry,
+            maps_ports: active.berth_maps_ports(),
+        })
     }
 }
 
 fn has_changed(veth: &Link, pass: &Pass<'_>) -> bool {
-    let changes = [Change::Link(veth.index), Change::Address(veth.index), Change::Route(Some(veth.index))];
+    let changes = [
+        Change::Link(veth.index),
+        Change::Address(veth.index),
+        Change::Route(Some(veth.index)),
+    ];
     changes.iter().any(|change| pass.changes.contains(change))
 }
 
 /// An event on the record's pod.
 fn event(reason: &'static str, record: &Record, what: impl Display) -> Event {
-    let pod = record.pod.clone().map(|pod| PodRef { namespace: pod.namespace, name: pod.name, uid: pod.uid });
+    let pod = record.pod.clone().map(|pod| PodRef {
+        namespace: pod.namespace,
+        name: pod.name,
+        uid: pod.uid,
+    });
     Event::normal(reason, format!("{record}: {what}")).on_pod(pod)
 }

@@ -24,20 +24,36 @@ pub fn keep(
     pass: &mut Pass<'_>,
 ) -> anyhow::Result<bool> {
     // A first look without the lock keeps the agent out of the plugin's way.
-    let mut look = |roster: &Roster| for_node(roster, |claims, reach| hostport::plan(kernel, claims, reach));
+    let mut look = |roster: &Roster| {
+        for_node(roster, |claims, reach| {
+            hostport::plan(kernel, claims, reach)
+        })
+    };
     let mut plan = look(roster);
     if !plan.as_ref().is_ok_and(Plan::is_empty) {
         // Observe mode creates nothing, not even the lock's file.
-        let lock = (pass.mode == Mode::Manage).then(|| roster.lock()).transpose()?;
+        let lock = (pass.mode == Mode::Manage)
+            .then(|| roster.lock())
+            .transpose()?;
         plan = look(roster);
-        let damage = plan.as_ref().ok().and_then(Plan::damage).filter(|_| adopted.is_empty());
+        let damage = plan
+            .as_ref()
+            .ok()
+            .and_then(Plan::damage)
+            .filter(|_| adopted.is_empty());
         if lock.is_some() && damage.is_none_or(|damage| pass.may_repair(&damage, PATIENCE)) {
-            let done = for_node(roster, |claims, reach| hostport::converge(kernel, claims, reach))?;
+            let done = for_node(roster, |claims, reach| {
+                hostport::converge(kernel, claims, reach)
+            })?;
             drop(lock);
             flows::flush(kernel, &done.stale)?;
             for (record, fault) in faults(roster, &done) {
                 if !adopted.contains(&record.owner) {
-                    pass.event(event("Healed", record, format_args!("mended: {}", fault.evidence)));
+                    pass.event(event(
+                        "Healed",
+                        record,
+                        format_args!("mended: {}", fault.evidence),
+                    ));
                 }
             }
             plan = Ok(Plan::default());
@@ -56,23 +72,37 @@ pub fn keep(
 fn for_node<T>(roster: &Roster, act: impl FnOnce(&[Claim<'_>], &Reach<'_>) -> T) -> T {
     let live = roster.live();
     let owners: HashSet<_> = roster.all().map(|record| record.owner.as_str()).collect();
-    let recorded: HashSet<_> = live.iter().flat_map(|record| record.sandbox.ips()).collect();
+    let recorded: HashSet<_> = live
+        .iter()
+        .flat_map(|record| record.sandbox.ips())
+        .collect();
     // Taken after the table was read, so that it cannot predate the stranger.
-    let census = LazyCell::new(|| RouteSocket::open().and_then(|mut socket| Census::take(&mut socket)));
+    let census =
+        LazyCell::new(|| RouteSocket::open().and_then(|mut socket| Census::take(&mut socket)));
     let is_stranger = |owner: &str, target: IpAddr| {
         !owners.contains(owner)
             && !recorded.contains(&target)
-            && census.as_ref().map_or(true, |census| census.is_in_use(target))
+            && census
+                .as_ref()
+                .map_or(true, |census| census.is_in_use(target))
     };
     let claims: Vec<_> = live.iter().map(|record| record.claim()).collect();
-    act(&claims, &Reach::Node { is_stranger: &is_stranger })
+    act(
+        &claims,
+        &Reach::Node {
+            is_stranger: &is_stranger,
+        },
+    )
 }
 
 /// Each pod whose ports the plan mends, and what is wrong with them.
 fn faults<'a>(roster: &'a Roster, plan: &Plan) -> impl Iterator<Item = (&'a Record, Finding)> {
     let mut by_owner = BTreeMap::<_, Vec<_>>::new();
     for (port, wrong) in &plan.wrong {
-        by_owner.entry(wrong.winner.as_str()).or_default().push((port, wrong));
+        by_owner
+            .entry(wrong.winner.as_str())
+            .or_default()
+            .push((port, wrong));
     }
     roster.live().into_iter().filter_map(move |record| {
         let fault = match by_owner.get(record.owner.as_str()) {
@@ -86,20 +116,22 @@ fn faults<'a>(roster: &'a Roster, plan: &Plan) -> impl Iterator<Item = (&'a Reco
 fn listing(roster: &Roster, plan: &Plan) -> Vec<status::Port> {
     let live = roster.live();
     let claims: Vec<_> = live.iter().map(|record| record.claim()).collect();
-    let ports = hostport::winners(&claims).into_iter().map(|(port, winner)| {
-        let record = live[winner.claim];
-        status::Port {
-            protocol: port.protocol.to_string(),
-            host_ip: port.address,
-            host_port: port.number,
-            pod: match &record.pod {
-                Some(pod) => format!("{}/{}", pod.namespace, pod.name),
-                None => record.container.clone(),
-            },
-            pod_ip: winner.target.ip(),
-            container_port: winner.target.port(),
-            ready: !plan.rebuilds && !plan.wrong.contains_key(&port),
-        }
-    });
+    let ports = hostport::winners(&claims)
+        .into_iter()
+        .map(|(port, winner)| {
+            let record = live[winner.claim];
+            status::Port {
+                protocol: port.protocol.to_string(),
+                host_ip: port.address,
+                host_port: port.number,
+                pod: match &record.pod {
+                    Some(pod) => format!("{}/{}", pod.namespace, pod.name),
+                    None => record.container.clone(),
+                },
+                pod_ip: winner.target.ip(),
+                container_port: winner.target.port(),
+                ready: !plan.rebuilds && !plan.wrong.contains_key(&port),
+            }
+        });
     ports.collect()
 }

@@ -44,7 +44,11 @@ pub fn remove_all(pass: &mut Pass<'_>, folders: &Folders) -> anyhow::Result<bool
         return Ok(true);
     }
     let mut is_clean = true;
-    for record in roster.live().into_iter().filter(|record| !record.routes.is_empty()) {
+    for record in roster
+        .live()
+        .into_iter()
+        .filter(|record| !record.routes.is_empty())
+    {
         if let Err(error) = remove_routes(&roster.census, &mut kernel, record) {
             pass.finding(mend::failure(record, &error));
             is_clean = false;
@@ -58,7 +62,11 @@ pub fn remove_all(pass: &mut Pass<'_>, folders: &Folders) -> anyhow::Result<bool
     for (name, _) in roster.store.list()? {
         roster.store.remove(&name)?;
     }
-    anyhow::ensure!(!hostport::is_present(&mut kernel)?, "the table inet {} came back", hostport::TABLE);
+    anyhow::ensure!(
+        !hostport::is_present(&mut kernel)?,
+        "the table inet {} came back",
+        hostport::TABLE
+    );
     Ok(true)
 }
 
@@ -68,7 +76,12 @@ fn remove_routes(census: &Census, kernel: &mut Kernel, record: &Record) -> anyho
     Ok(net::apply(&mut pod.socket, &steps)?)
 }
 
-fn hand_back_all(roster: &mut Roster, kernel: &mut Kernel, folders: &Folders, pass: &mut Pass<'_>) -> anyhow::Result<bool> {
+fn hand_back_all(
+    roster: &mut Roster,
+    kernel: &mut Kernel,
+    folders: &Folders,
+    pass: &mut Pass<'_>,
+) -> anyhow::Result<bool> {
     roster.refresh()?;
     if roster.is_empty() && !hostport::is_present(kernel)? {
         return Ok(true);
@@ -82,7 +95,10 @@ fn hand_back_all(roster: &mut Roster, kernel: &mut Kernel, folders: &Folders, pa
     let residents = Residents::new(roster, &strays, kernel, false)?;
     residents.remove(kernel, &residents.needless(&survey))?;
     let mapped = survey.containers.iter().flat_map(|container| {
-        container.ports.iter().map(|port| (container.id.as_str(), port.target))
+        container
+            .ports
+            .iter()
+            .map(|port| (container.id.as_str(), port.target))
     });
     let mapped: HashSet<_> = mapped.collect();
 
@@ -91,16 +107,35 @@ fn hand_back_all(roster: &mut Roster, kernel: &mut Kernel, folders: &Folders, pa
     let winners = hostport::winners(&claims);
     let (mut is_done, mut iptables) = (true, None);
     for (index, record) in live.iter().enumerate().rev() {
-        let wins = |port: &Port| winners.get(port).is_some_and(|winner| winner.claim == index);
-        let won: BTreeSet<_> = claims[index].ports().filter(|(port, _)| wins(port)).collect();
-        if won.iter().all(|(_, target)| mapped.contains(&(record.container.as_str(), *target))) {
+        let wins = |port: &Port| {
+            winners
+                .get(port)
+                .is_some_and(|winner| winner.claim == index)
+        };
+        let won: BTreeSet<_> = claims[index]
+            .ports()
+            .filter(|(port, _)| wins(port))
+            .collect();
+        if won
+            .iter()
+            .all(|(_, target)| mapped.contains(&(record.container.as_str(), *target)))
+        {
             continue;
         }
-        let is_won = |mapping: &&Mapping| Family::BOTH.iter().filter_map(|family| Port::of(mapping, *family)).any(|port| wins(&port));
+        let is_won = |mapping: &&Mapping| {
+            Family::BOTH
+                .iter()
+                .filter_map(|family| Port::of(mapping, *family))
+                .any(|port| wins(&port))
+        };
         let mappings: Vec<_> = record.mappings.iter().filter(is_won).copied().collect();
         let path = iptables.get_or_insert_with(variant::search_path);
         match give(roster, record, &mappings, active.as_ref(), folders, path) {
-            Ok(()) => pass.event(event("HandedBack", record, "portmap now maps its hostPorts")),
+            Ok(()) => pass.event(event(
+                "HandedBack",
+                record,
+                "portmap now maps its hostPorts",
+            )),
             Err(error) => {
                 is_done = false;
                 pass.finding(Finding::new(
@@ -126,7 +161,8 @@ fn give(
 ) -> anyhow::Result<()> {
     let config = config(record, mappings, active)?;
     let binary = folders.plugin(PORTMAP);
-    let binary = binary.with_context(|| format!("{} is missing", folders.bin.join(PORTMAP).display()))?;
+    let binary =
+        binary.with_context(|| format!("{} is missing", folders.bin.join(PORTMAP).display()))?;
     let run = |verb: &str| {
         // portmap insists on a namespace, and never opens it.
         let netns = record.sandbox.netns.as_deref().unwrap_or(Path::new("none"));
@@ -145,7 +181,13 @@ fn give(
         return Ok(());
     };
     let owner = record.owner.as_str();
-    roster.store.write(owner, &Record { portmap_ran: true, ..record.clone() })?;
+    roster.store.write(
+        owner,
+        &Record {
+            portmap_ran: true,
+            ..record.clone()
+        },
+    )?;
     drop(lock);
     let added = run("ADD");
     if added.is_err() || roster.store.read::<Record>(owner)?.is_none() {
@@ -160,7 +202,8 @@ fn config(record: &Record, mappings: &[Mapping], active: Option<&Active>) -> any
         Some(active) => {
             let replaced = active.berth().filter(|_| active.berth_replaces_portmap());
             let entry = active.portmap().or(replaced).cloned();
-            entry.context("the primary's chain has no portmap, so nothing would map or free them")?
+            entry
+                .context("the primary's chain has no portmap, so nothing would map or free them")?
         }
         None => {
             let policy = &record.policy;
@@ -169,7 +212,12 @@ fn config(record: &Record, mappings: &[Mapping], active: Option<&Active>) -> any
             json!({ "snat": policy.masquerade != Masquerade::None, "masqAll": policy.masquerade == Masquerade::All })
         }
     };
-    let ips: Vec<_> = record.sandbox.addresses.iter().map(|address| json!({ "address": address })).collect();
+    let ips: Vec<_> = record
+        .sandbox
+        .addresses
+        .iter()
+        .map(|address| json!({ "address": address }))
+        .collect();
     let mut previous = json!({ "ips": ips });
     result::extend(&mut previous, VERSION, &[]);
     config["type"] = PORTMAP.into();

@@ -39,12 +39,20 @@ impl Roster {
     /// Reads the records that were written since the last call.
     pub fn refresh(&mut self) -> anyhow::Result<()> {
         let listed: HashMap<_, _> = self.store.list()?.into_iter().collect();
-        self.entries.retain(|name, entry| listed.get(name) == Some(&entry.stamp));
+        self.entries
+            .retain(|name, entry| listed.get(name) == Some(&entry.stamp));
         for (name, stamp) in listed {
             if !self.entries.contains_key(&name)
                 && let Some(record) = self.store.read(&name).transpose()
             {
-                self.entries.insert(name, Entry { stamp, record, liveness: None });
+                self.entries.insert(
+                    name,
+                    Entry {
+                        stamp,
+                        record,
+                        liveness: None,
+                    },
+                );
             }
         }
         Ok(())
@@ -70,7 +78,10 @@ impl Roster {
         let mut newcomers = Vec::new();
         for entry in self.entries.values_mut() {
             if let Ok(record) = &entry.record
-                && entry.liveness.replace(self.census.liveness(&record.sandbox)).is_none()
+                && entry
+                    .liveness
+                    .replace(self.census.liveness(&record.sandbox))
+                    .is_none()
             {
                 newcomers.push(record.owner.clone());
             }
@@ -92,7 +103,9 @@ impl Roster {
 
     /// The records of sandboxes not known to be dead, oldest claim first.
     pub fn live(&self) -> Vec<&Record> {
-        let mut live: Vec<_> = self.with(|liveness| liveness != Some(Liveness::Dead)).collect();
+        let mut live: Vec<_> = self
+            .with(|liveness| liveness != Some(Liveness::Dead))
+            .collect();
         live.sort_by_key(|record| record.claimed);
         live
     }
@@ -106,20 +119,29 @@ impl Roster {
     }
 
     pub fn unreadable(&self) -> impl Iterator<Item = Finding> {
-        let errors = self.entries.values().filter_map(|entry| entry.record.as_ref().err());
+        let errors = self
+            .entries
+            .values()
+            .filter_map(|entry| entry.record.as_ref().err());
         errors.map(|error| {
             Finding::new(
                 "record-unreadable",
                 Severity::Warning,
                 error.path.to_string_lossy(),
-                format!("{}; its pod keeps its ports, but berth cannot restore them", error.cause),
+                format!(
+                    "{}; its pod keeps its ports, but berth cannot restore them",
+                    error.cause
+                ),
                 "delete the pod, or this file if the pod is gone",
             )
         })
     }
 
     fn with(&self, wanted: impl Fn(Option<Liveness>) -> bool) -> impl Iterator<Item = &Record> {
-        let entries = self.entries.values().filter(move |entry| wanted(entry.liveness));
+        let entries = self
+            .entries
+            .values()
+            .filter(move |entry| wanted(entry.liveness));
         entries.filter_map(|entry| entry.record.as_ref().ok())
     }
 }

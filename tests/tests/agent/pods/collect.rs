@@ -1,0 +1,76 @@
+use berth_agent::firewall::Backend;
+
+use super::*;
+use crate::firewall::map_with_portmap;
+
+fn a_dead_pods_rules_stop_shadowing(backend: Backend) {
+    let node = node_with(Kind::Flannel);
+    let with_portmap = |name, ports: Vec<Value>| {
+        let pod = node.pod(name).ports(ports).wire();
+        map_with_portmap(&pod, backend);
+        pod
+    };
+    let dead = with_portmap("dead", tcp_and_udp(8080).into());
+    let later = with_portmap("later", vec![tcp(9000)]);
+    let flow = node.client.connect(Proto::Udp, NODE, 8080);
+    flow.expect(&dead);
+    dead.unplug();
+    let web = node.pod("web").ports(tcp_and_udp(8080)).start();
+    flow.poke();
+    assert!(
+        serves(&node, &web, 8080).is_err(),
+        "the dead pod's rule shadows nothing"
+    );
+
+    let _agent = join();
+    eventually(|| serves(&node, &web, 8080));
+    eventually(|| Ok(flow.ask()?));
+    // Nothing names this pod, but it lives.
+    steadily(|| serves(&node, &later, 9000));
+    node.serve(NODE, 9000);
+    later.unplug();
+    eventually(|| serves(&node, &node, 9000));
+}
+
+#[test]
+fn portmaps_rules_in_iptables_nft() {
+    isolated(|| a_dead_pods_rules_stop_shadowing(Backend::IptablesNft));
+}
+
+#[test]
+fn portmaps_rules_in_iptables_legacy() {
+    isolated(|| a_dead_pods_rules_stop_shadowing(Backend::IptablesLegacy));
+}
+
+#[test]
+fn portmaps_rules_in_nftables() {
+    isolated(|| a_dead_pods_rules_stop_shadowing(Backend::Nftables));
+}
+
+#[test]
+fn a_sandbox_that_went_without_a_del_leaves_nothing() {
+    isolated(|| {
+        let node = node_with(Kind::Flannel);
+        let agent = join();
+        let web = Runtime::default().run(node.pod("web").ports([tcp(8080)]));
+        eventually(|| attached(&agent, 1));
+        web.unplug();
+        eventually(|| {
+            ensure!(files::names(format!("{}/attachments", files::STATE_DIR)).is_empty());
+            ensure!(!node.ruleset().contains("8080"));
+            Ok(())
+        });
+    });
+}
+
+#[test]
+fn a_pod_that_loses_its_address_loses_its_port() {
+    isolated(|| {
+        let node = node_with(Kind::Flannel);
+        let _agent = join();
+        let web = Runtime::default().run(node.pod("web").ports([tcp(8080)]));
+        node.serve(NODE, 8080);
+        web.ip("addr flush dev eth0");
+        eventually(|| serves(&node, &node, 8080));
+    });
+}
