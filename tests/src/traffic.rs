@@ -90,9 +90,25 @@ impl Host {
 
     /// Answers every HTTP request with 200, as a daemon's health endpoint does.
     pub fn serve_health(&self, address: &str, port: u16) {
-        self.listen(Proto::Tcp, address, port, |socket| {
+        self.serve_readiness(address, port, || true);
+    }
+
+    /// The same, but with 503 while the daemon is not ready.
+    pub fn serve_readiness(
+        &self,
+        address: &str,
+        port: u16,
+        is_ready: impl Fn() -> bool + Send + 'static,
+    ) {
+        self.listen(Proto::Tcp, address, port, move |socket| {
             let (stream, _) = socket.accept()?;
-            let response = "HTTP/1.1 200 OK\r\nContent-Length: 0\r\nConnection: close\r\n\r\n";
+            let status = if is_ready() {
+                "200 OK"
+            } else {
+                "503 Service Unavailable"
+            };
+            let response =
+                format!("HTTP/1.1 {status}\r\nContent-Length: 0\r\nConnection: close\r\n\r\n");
             thread::spawn(move || {
                 stream.send(response.as_bytes())?;
                 stream.shutdown(Shutdown::Write)?;

@@ -16,7 +16,7 @@ use crate::watch::{self, Network};
 /// A file is polled, not watched: closing an inotify descriptor takes longer than this, and a node
 /// full of held pods would use up the 128 that root may have, which the primary needs to start.
 const FILE_POLL: Duration = Duration::from_millis(5);
-const FELIX_POLL: Duration = Duration::from_millis(100);
+const CALICO_POLL: Duration = Duration::from_millis(100);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -88,7 +88,7 @@ fn sleep(network: &mut Network, pending: &Pending, until: Duration) -> io::Resul
         let left = until.saturating_sub(since_boot());
         let nap = match pending {
             Pending::SubnetEnv => left.min(FILE_POLL),
-            _ if pending.depends_on_felix() => left.min(FELIX_POLL),
+            _ if pending.depends_on_calico() => left.min(CALICO_POLL),
             _ => left,
         };
         let mut descriptors = [network.descriptor()];

@@ -7,6 +7,7 @@ use std::path::Path;
 use berth_conflist::entry::{Gate, PrimaryName};
 use nix::libc::RTPROT_KERNEL;
 
+use super::calico::Progress;
 use super::{Primary, SUBNET_ENV, Signal, calico};
 use crate::netlink::{Link, Result, RouteFilter, RouteSocket};
 
@@ -57,12 +58,15 @@ pub enum Pending {
     SubnetEnv,
     /// Felix's readiness raises none either.
     Calico,
+    /// One of Calico's daemons, which may finish without an event.
+    Starting(&'static str),
 }
 
 impl Pending {
-    /// Whether Felix turning ready could end the wait.
-    pub fn depends_on_felix(&self) -> bool {
-        *self == Self::Calico || matches!(self, Self::Unaddressed(link) if link == calico::IPIP)
+    /// Whether a daemon of Calico's turning ready could end the wait.
+    pub fn depends_on_calico(&self) -> bool {
+        matches!(self, Self::Calico | Self::Starting(_))
+            || matches!(self, Self::Unaddressed(link) if link == calico::IPIP)
     }
 }
 
@@ -73,6 +77,7 @@ impl fmt::Display for Pending {
             Self::Down(link) => write!(f, "the link {link} to come up"),
             Self::Unaddressed(link) => write!(f, "the link {link} to get an address"),
             Self::SubnetEnv => write!(f, "flannel to start and write {SUBNET_ENV}"),
+            Self::Starting(daemon) => write!(f, "Calico's {daemon} to install its routes"),
             Self::Calico => f.write_str(
                 "calico-node to start: there is no tunnel or block route, and Felix is not ready",
             ),
@@ -86,8 +91,7 @@ pub struct Signals {
     /// Those of the primary's tunnels and the `waitFor` links that exist.
     pub links: Vec<LinkState>,
     pub subnet_env: bool,
-    /// Felix is ready, or the block route is in. Looked up only where no tunnel is at work.
-    pub calico_started: bool,
+    pub calico: Progress,
 }
 
 impl Signals {
@@ -144,11 +148,12 @@ impl Signals {
                 {
                     return Some(Pending::Unaddressed(bare.name.clone()));
                 }
-                match tunnels().next() {
-                    _ if tunnels().any(LinkState::is_ready) => None,
-                    Some(_) if self.calico_started && self.has_only_idle_ipip() => None,
-                    Some(tunnel) => tunnel.pending(),
-                    None => (!self.calico_started).then_some(Pending::Calico),
+                match (tunnels().next(), self.calico) {
+                    (_, Progress::Started) if self.has_only_idle_ipip() => None,
+                    (Some(first), _) if !tunnels().any(LinkState::is_ready) => first.pending(),
+                    (_, Progress::Starting(daemon)) => Some(Pending::Starting(daemon)),
+                    (None, Progress::Silent) => Some(Pending::Calico),
+                    _ => None,
                 }
             }
         }
@@ -192,12 +197,13 @@ impl Signals {
                 link.routed = leaving.iter().any(|route| route.protocol != RTPROT_KERNEL);
             }
         }
-        if self.has_only_idle_ipip() {
-            // BIRD's block route may precede the address of a tunnel that Felix has just set up.
-            let by_block =
-                self.calico_tunnels().next().is_none() && calico::has_block_route(routes)?;
-            self.calico_started = by_block || calico::felix_is_ready();
-        }
+        // BIRD's block route may precede the address of a tunnel that Felix has just set up.
+        let is_bare = self.calico_tunnels().next().is_some() && self.has_only_idle_ipip();
+        self.calico = if !is_bare && calico::has_block_route(routes)? {
+            Progress::Started
+        } else {
+            Progress::ask_daemons()
+        };
         Ok(())
     }
 }

@@ -1,6 +1,7 @@
 use berth_conflist::entry::Gate;
 use berth_conflist::entry::PrimaryName::{self, *};
 
+use super::calico::Progress;
 use super::*;
 use crate::netlink::Route;
 
@@ -25,7 +26,11 @@ fn pending(primary: PrimaryName, started: bool, links: &[&str]) -> Option<Pendin
     let signals = Signals {
         links: links.iter().map(|text| link(text)).collect(),
         subnet_env: started,
-        calico_started: started,
+        calico: if started {
+            Progress::Started
+        } else {
+            Progress::Silent
+        },
     };
     signals.pending_of(primary)
 }
@@ -118,7 +123,11 @@ fn an_open_gate_has_every_awaited_link_and_no_bare_tunnel_with_routes() {
         let signals = Signals {
             links: links.collect(),
             subnet_env: random.bool(),
-            calico_started: random.bool(),
+            calico: [
+                Progress::Silent,
+                Progress::Starting("BIRD"),
+                Progress::Started,
+            ][random.usize(..3)],
         };
         let gate = Gate {
             primary: random.choice(PrimaryName::ALL),

@@ -1,6 +1,9 @@
 //! ADD waits for the primary, for a bounded time.
 
-use std::thread::sleep;
+use std::fs;
+use std::io::{self, Write};
+use std::os::unix::net::UnixListener;
+use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
 use berth_tests::*;
@@ -92,6 +95,67 @@ fn calico_without_a_tunnel_or_a_block_goes_by_felix() {
         node.primary(Kind::CalicoNoEncap).take(Step::Healthy);
         add.expect_end().ok();
     });
+}
+
+/// Real Felix addresses its tunnel a moment before it installs its routes.
+#[test]
+fn a_felix_that_is_starting_holds_it_until_the_routes_are_in() {
+    in_cluster(|node| {
+        let mut calico = node.primary(Kind::CalicoVxlan);
+        node.serve_readiness(LOCALHOST, 9099, || false);
+        calico.until(Step::Address);
+        let mut add = gated(node, "web", Kind::CalicoVxlan).call("ADD").spawn();
+        add.expect_blocked("while Felix is starting");
+        calico.take(Step::Block);
+        add.expect_end().ok();
+    });
+}
+
+/// Real Felix is ready seconds before real BIRD installs a route.
+fn held_by_bird(kind: Kind) {
+    const CONTROL: &str = "/run/calico/bird.ctl";
+    const RECOVERING: &str = "0024-Graceful restart recovery in progress\n";
+    in_cluster(|node| {
+        node.primary(kind)
+            .without(Step::Block)
+            .without(Step::Routes)
+            .finish();
+        let web = gated(node, "web", kind);
+        assert!(passes(&web));
+
+        fs::create_dir_all("/run/calico").unwrap();
+        drop(UnixListener::bind(CONTROL).unwrap());
+        let error = web.call("ADD").set("waitSeconds", 0).refused();
+        assert!(error.text.contains("BIRD"), "{error:?}");
+
+        fs::remove_file(CONTROL).unwrap();
+        let (bird, state) = (UnixListener::bind(CONTROL).unwrap(), "/run/calico/state");
+        files::write(state, RECOVERING);
+        thread::spawn(move || {
+            for mut client in bird.incoming().flatten() {
+                let status = files::read(state);
+                let _ = write!(
+                    client,
+                    "0001 BIRD ready.\n{status}0013 Daemon is up and running\n"
+                );
+                let _ = io::copy(&mut client, &mut io::sink());
+            }
+        });
+        let mut add = web.call("ADD").spawn();
+        add.expect_blocked("while BIRD waits for its peers");
+        files::write(state, "");
+        add.expect_end().ok();
+    });
+}
+
+#[test]
+fn a_bird_that_is_starting_holds_it_with_no_tunnel() {
+    held_by_bird(Kind::CalicoNoEncap);
+}
+
+#[test]
+fn a_bird_that_is_starting_holds_it_over_ipip() {
+    held_by_bird(Kind::CalicoIpip);
 }
 
 #[test]
