@@ -11,7 +11,7 @@ IN_VM := --config 'target.$(HOST).runner="$(CURDIR)/scripts/vm"'
 suites = $(addprefix --test=,$(basename $(notdir \
 	$(wildcard $(1:=/tests/*.rs)) $(patsubst %/main.rs,%,$(wildcard $(1:=/tests/*/main.rs))))))
 
-.PHONY: build test lint test-unit test-node test-integration test-vm demo bench image dist manifest
+.PHONY: build test lint test-unit test-node test-integration test-vm test-real demo bench image dist manifest
 .NOTPARALLEL:
 
 build:
@@ -56,6 +56,13 @@ test-vm: build
 	scripts/tools base cni vm
 	$(CARGO_TEST) $(IN_VM) --test=plugin -- --include-ignored --skip=stand_ins:: --skip=exhaustively
 	$(CARGO_TEST) $(IN_VM) --test=agent -- --ignored in_vm
+
+# Not a part of `test`. docs/compatibility.md says what the folder must hold.
+test-real: build
+	@test -d "$(BERTH_REAL_PRIMARIES)" || \
+	{ echo 'Set BERTH_REAL_PRIMARIES to a folder of flannel and Calico programs.' >&2; exit 1; }
+	scripts/tools base cni containerd kubernetes
+	$(CARGO_TEST) --test=real -- --test-threads=1 --nocapture $(ARGS)
 
 demo: build
 	scripts/tools base cni containerd

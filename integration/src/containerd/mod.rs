@@ -121,6 +121,14 @@ impl Containerd {
         eventually_within(SLOW, || self.run(workload))
     }
 
+    /// Stops a sandbox, which runs the chain's DEL, and removes it.
+    pub fn remove(&self, id: &str) -> Result<()> {
+        for method in ["StopPodSandbox", "RemovePodSandbox"] {
+            self.call::<cri::Empty>(method, &cri::Id { id: id.to_owned() })?;
+        }
+        Ok(())
+    }
+
     fn call<R: Message + Default>(&self, method: &str, request: &impl Message) -> Result<R> {
         grpc::call(&self.socket, &format!("RuntimeService/{method}"), request)
     }
@@ -149,14 +157,6 @@ impl CriPod {
         let outcome: cri::ExecSyncResponse = self.runtime.call("ExecSync", &request)?;
         ensure!(outcome.exit_code == 0, "`{line}`: {}", outcome.stderr);
         Ok(outcome.stdout)
-    }
-
-    /// Stops it, which runs the chain's DEL, and removes it.
-    pub fn remove(self) -> Result<()> {
-        for method in ["StopPodSandbox", "RemovePodSandbox"] {
-            self.runtime.call::<cri::Empty>(method, &self.sandbox)?;
-        }
-        Ok(())
     }
 }
 

@@ -186,7 +186,13 @@ impl Root {
 }
 
 fn bind_read_only(source: &Path, target: &Path) -> Result<()> {
-    bind(source, target);
+    mount(
+        Some(source),
+        target,
+        NONE,
+        MsFlags::MS_BIND | MsFlags::MS_REC,
+        NONE,
+    )?;
     let flags = MsFlags::MS_BIND | MsFlags::MS_REMOUNT | MsFlags::MS_RDONLY;
     Ok(mount(NONE, target, NONE, flags, NONE)?)
 }

@@ -1,17 +1,14 @@
 //! The rig's stand-ins, with a chain that real containerd can run: the real bridge plugin in the
 //! name of flannel's, and the real ptp plugin in the name of Calico's.
 
-use std::fs;
-use std::os::unix::fs::PermissionsExt;
-
 use berth_tests::files::{self, BIN_DIR, CONF_DIR};
-use berth_tests::{Kind, StandIn, Step};
+use berth_tests::{Kind, LOCALHOST, StandIn, Step};
 use serde_json::json;
 
-use super::{Primary, Stage, install_plugin, install_reference_plugins};
+use super::{Primary, Stage, install_reference_plugins, install_script, sample_conflist};
 use crate::machine::{Machine, site};
 
-/// A stand-in for flannel, Calico or Canal on machines 1 to `machines`.
+/// A stand-in for flannel, Canal or Calico with VXLAN on machines 1 to `machines`.
 #[derive(Clone, Copy)]
 pub struct Replayed {
     pub kind: Kind,
@@ -24,15 +21,51 @@ impl Primary for Replayed {
     }
 
     fn stages<'a>(&'a self, machine: &'a Machine) -> Vec<Stage<'a>> {
-        let stage = |&step| Box::new(move || self.take(step, machine)) as Stage;
-        self.kind.steps().iter().map(stage).collect()
+        let stage = |steps: &'a &[Step]| {
+            Box::new(move || steps.iter().for_each(|step| self.take(*step, machine))) as Stage
+        };
+        self.recorded_order().iter().map(stage).collect()
     }
 }
 
 impl Replayed {
+    /// As the real programs go; the steps of one stage follow within milliseconds.
+    fn recorded_order(&self) -> &'static [&'static [Step]] {
+        use Step::*;
+        match self.kind {
+            Kind::Flannel | Kind::Canal => &[
+                &[Files],
+                &[Link],
+                &[Address],
+                &[Netfilter, SubnetEnv, Routes, Healthy],
+            ],
+            Kind::FlannelHostGw => &[&[Files], &[Netfilter, SubnetEnv, Routes, Healthy]],
+            Kind::CalicoVxlan => &[
+                &[Files],
+                &[NodeName],
+                &[Link],
+                &[Address],
+                &[Routes, Block],
+                &[Netfilter, Healthy],
+            ],
+            other => panic!("{other:?} has no stand-in that runs under containerd"),
+        }
+    }
+
+    /// Takes one step, in its turn or not.
     pub fn take(&self, step: Step, machine: &Machine) {
-        if step == Step::Files {
-            return self.write_files(machine);
+        // Felix answers from its start, with 503 until it is ready.
+        let (has_felix, ready) = (
+            self.kind == Kind::CalicoVxlan,
+            machine.file("/run/felix-ready"),
+        );
+        match step {
+            Step::Files => return self.write_files(machine),
+            Step::Link if has_felix => {
+                machine.serve_readiness(LOCALHOST, 9099, move || ready.exists())
+            }
+            Step::Healthy if has_felix => return files::write(ready, ""),
+            _ => {}
         }
         let peers = (1..=self.machines)
             .filter(|number| *number != machine.site.number)
@@ -43,8 +76,7 @@ impl Replayed {
     fn write_files(&self, machine: &Machine) {
         install_reference_plugins(machine);
         let (name, number) = (self.kind.name(), machine.site.number);
-        let file = format!("10-{name}.conflist");
-        let mut conflist = files::fixture(&format!("conflists/{name}/{file}"));
+        let (file, mut conflist) = sample_conflist(self.kind);
         let entry = &mut conflist["plugins"][0];
         let length = if name == "calico" { 26 } else { 24 };
         entry["mtu"] = 1450.into();
@@ -78,8 +110,5 @@ fi
 exec {BIN_DIR}/{delegate}
 "#
     );
-    let source = machine.file("/tmp").join(name);
-    files::write(&source, script);
-    fs::set_permissions(&source, fs::Permissions::from_mode(0o755)).expect("making a script run");
-    install_plugin(machine, &source, name);
+    install_script(machine, &script, &format!("{BIN_DIR}/{name}"));
 }

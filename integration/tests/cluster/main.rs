@@ -1,5 +1,5 @@
 //! berth on real Kubernetes. A cluster is costly, so a test takes one through many scenarios.
 
+mod boot_races;
 #[path = "operator/mod.rs"]
 mod kubernetes_operator;
-mod lab;

@@ -1,0 +1,67 @@
+//! The cluster scenarios against real flannel and Calico: `make test-real`.
+
+use std::time::Duration;
+
+use berth_integration::scenario::boot_race;
+use berth_integration::scenario::coexistence::Coexistence;
+use berth_integration::{Primary, Real, SLOW, recorder};
+use berth_tests::{Kind, eventually_within, isolated_for};
+
+const LIMIT: Duration = Duration::from_secs(4 * 3600);
+
+/// berth is installed under one release of the primary, which restarts and is then upgraded.
+fn coexists(kind: Kind) {
+    let (previous, current) = (Real::previous(kind), Real::current(kind));
+    let mut lab = Coexistence::prepare(Box::new(previous.clone()));
+    lab.install_berth();
+    lab.expect_every_caller_answered();
+    for (running, next) in [(&previous, &previous), (&previous, &current)] {
+        lab.without_loss(|| {
+            next.prepare(&lab.cluster.api);
+            for worker in &lab.cluster.workers {
+                running.stop(worker);
+                next.start(worker);
+                eventually_within(SLOW, || recorder::health(kind, worker));
+            }
+            lab.expect_healthy();
+        });
+    }
+
+    lab.start_pods("after");
+    lab.retarget();
+    lab.expect_every_caller_answered();
+    lab.expect_pod_routes(true);
+    if kind.name() != "flannel" {
+        lab.expect_policy_enforced();
+    }
+    lab.expect_peace_after_repairs();
+    lab.uninstall_berth();
+    lab.expect_pod_routes(false);
+    lab.expect_every_caller_answered();
+}
+
+macro_rules! modes {
+    ($($name:ident: $kind:ident, $rounds:literal;)*) => {$(
+        mod $name {
+            use super::*;
+
+            #[test]
+            fn boot_races() {
+                isolated_for(LIMIT, || boot_race::compare(Box::new(Real::current(Kind::$kind)), $rounds));
+            }
+
+            #[test]
+            fn coexistence() {
+                isolated_for(LIMIT, || coexists(Kind::$kind));
+            }
+        }
+    )*};
+}
+
+modes! {
+    flannel_vxlan: Flannel, 20;
+    flannel_host_gw: FlannelHostGw, 6;
+    calico_vxlan: CalicoVxlan, 20;
+    calico_no_encap: CalicoNoEncap, 6;
+    canal: Canal, 6;
+}

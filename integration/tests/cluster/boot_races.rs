@@ -1,0 +1,28 @@
+//! Reboots and joins in a random order, on stand-ins. docs/boot-races.md has a long run.
+
+use std::time::Duration;
+
+use berth_integration::Replayed;
+use berth_integration::scenario::boot_race::{RACERS, compare};
+use berth_tests::{Kind, isolated_for};
+
+/// Enough for a long run; each wait within has a limit of its own.
+const LIMIT: Duration = Duration::from_secs(4 * 3600);
+
+fn race(kind: Kind) {
+    let primary = Replayed {
+        kind,
+        machines: 1 + RACERS,
+    };
+    isolated_for(LIMIT, || compare(Box::new(primary), RACERS.into()));
+}
+
+#[test]
+fn flannel_like() {
+    race(Kind::Flannel);
+}
+
+#[test]
+fn calico_like() {
+    race(Kind::CalicoVxlan);
+}
