@@ -220,6 +220,7 @@ spec:
               add:
                 - NET_ADMIN # links, routes, nftables and conntrack
                 - NET_RAW # ICMP probes, and iptables-legacy
+                - NET_BROADCAST # hearing of route changes in pods, without holding their namespaces open
                 - SYS_ADMIN # entering a pod's network namespace; mounting /proc/sys/net in this container
                 - DAC_OVERRIDE # CNI folders that root does not own, as under Kubespray
             appArmorProfile:

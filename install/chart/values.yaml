@@ -109,7 +109,7 @@ admissionPolicy:
 # The Job through which `helm uninstall` hands every node back.
 uninstall:
   # How long to wait for the nodes. Keep it under Helm's --timeout, which is 5m by default.
-  timeout: 3m
+  timeoutSeconds: 180
   # Go on past nodes that are down or fail, and print what was left where.
   force: false
   # Not every taint, or the Job could be placed on a dead node. startupTaint is added.

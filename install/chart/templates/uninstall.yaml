@@ -53,6 +53,8 @@ metadata:
     helm.sh/hook-output-log-policy: hook-succeeded,hook-failed
 spec:
   backoffLimit: 0
+  # A Job that could not start must not remove berth long after Helm gave up.
+  activeDeadlineSeconds: {{ mul .Values.uninstall.timeoutSeconds 2 | add 120 }}
   template:
     metadata:
       labels:
@@ -80,7 +82,7 @@ spec:
             - uninstall
             - --cluster
             - --namespace={{ .Values.namespace.name }}
-            - --timeout={{ .Values.uninstall.timeout }}
+            - --timeout={{ .Values.uninstall.timeoutSeconds }}s
             {{- if .Values.uninstall.force }}
             - --force
             {{- end }}

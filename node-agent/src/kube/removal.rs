@@ -61,12 +61,29 @@ impl Removal {
         if !outcome.left.is_empty() && !self.force {
             return Ok(outcome);
         }
-        outcome = self.hand_back(members).await?;
+        let mut sets = Vec::new();
+        self.scope
+            .each_labelled(|set: DaemonSet| sets.push(set))
+            .await?;
+        // Agents that cannot be stopped would install again as soon as the label went.
+        if let Some(member) = members.iter().find(|member| seems_to_run(member)) {
+            anyhow::ensure!(
+                !sets.is_empty() || self.force,
+                "an agent reports from {}, but berth's DaemonSet was not found; check --namespace, or add --force",
+                member.name
+            );
+        }
+        let patience = if sets.is_empty() {
+            Duration::ZERO
+        } else {
+            self.timeout
+        };
+        outcome = self.hand_back(members, patience).await?;
         if !outcome.left.is_empty() && !self.force {
             return Ok(outcome);
         }
         let taint = self
-            .delete_daemon_sets()
+            .delete_daemon_sets(sets)
             .await
             .context("cannot delete the agents' DaemonSet")?;
         let members = self.await_agents_gone().await?;
@@ -87,7 +104,11 @@ impl Removal {
         Ok(outcome)
     }
 
-    async fn hand_back(&self, mut members: Vec<Member>) -> anyhow::Result<Outcome> {
+    async fn hand_back(
+        &self,
+        mut members: Vec<Member>,
+        patience: Duration,
+    ) -> anyhow::Result<Outcome> {
         let began = Instant::now();
         loop {
             let concerned = members
@@ -98,10 +119,8 @@ impl Removal {
             })
             .await?;
             members = self.look_again().await?;
-            let hopeful = |member: &Member| {
-                !member.down && member.agent.is_some() && left_on(member).is_some()
-            };
-            if !members.iter().any(hopeful) || began.elapsed() > self.timeout {
+            let awaited = |member: &Member| !member.down && left_on(member).is_some();
+            if !members.iter().any(awaited) || began.elapsed() > patience {
                 return Ok(Outcome {
                     reached: Stage::HandingBack,
                     ..Outcome::of(&members)
@@ -111,13 +130,9 @@ impl Removal {
     }
 
     /// Returns the key of the start-up taint, which nobody will remove from now on.
-    async fn delete_daemon_sets(&self) -> Result<String, Failure> {
-        let mut found = Vec::new();
-        self.scope
-            .each_labelled(|set: DaemonSet| found.push(set))
-            .await?;
+    async fn delete_daemon_sets(&self, sets: Vec<DaemonSet>) -> Result<String, Failure> {
         let mut taint = None;
-        for set in found {
+        for set in sets {
             let api = Api::<DaemonSet>::namespaced(
                 self.scope.client.clone(),
                 &set.namespace().unwrap_or_default(),
@@ -213,6 +228,11 @@ impl Outcome {
         }
         outcome
     }
+}
+
+fn seems_to_run(member: &Member) -> bool {
+    let state = member.report().map(|report| report.state);
+    !matches!(state, None | Some(State::Removed | State::AgentStopped))
 }
 
 /// `None` when the node holds nothing of berth's.
