@@ -12,6 +12,8 @@ pub const CONF_DIR: &str = "/etc/cni/net.d";
 pub const BIN_DIR: &str = "/opt/cni/bin";
 pub const CACHE_DIR: &str = "/var/lib/cni/results";
 pub const STATE_DIR: &str = "/run/berth";
+/// Holds a file for each attachment.
+pub const RECORDS: &str = "/run/berth/attachments";
 
 /// Writes in place, making the folder if need be.
 #[track_caller]

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use crate::cni::Call;
-use crate::files::{self, STATE_DIR};
+use crate::files::{self, RECORDS};
 use crate::host::{Host, without_prefix};
 use crate::node::POD_PORT;
 use crate::wiring::{Families, Wiring};
@@ -173,14 +173,14 @@ impl Pod {
         ]
     }
 
-    /// Whether the node's ruleset and berth's files are free of this pod.
+    /// Whether the node's ruleset and berth's records are free of this pod.
     pub fn is_forgotten(&self) -> Result<()> {
         let short_id = &self.id[..12];
         let ruleset = self.spec.node.ruleset();
         let mut words = ruleset.split(|c: char| !c.is_ascii_digit() && c != '.');
         let named = words.any(|word| word == self.address()) || ruleset.contains(short_id);
         ensure!(!named, "{} is still in the ruleset:\n{ruleset}", self.name);
-        for path in files::tree(STATE_DIR) {
+        for path in files::tree(RECORDS) {
             let contents = fs::read(&path).unwrap_or_default();
             let text = format!("{} {}", path.display(), String::from_utf8_lossy(&contents));
             ensure!(!text.contains(short_id), "{} is still in {text}", self.name);

@@ -24,7 +24,7 @@ impl<'a> Scene<'a> {
     fn unchanged_by(&self, calls: impl FnOnce()) {
         let observe = || {
             let routes = self.bad.run("ip -4 route");
-            let records = files::tree(format!("{}/attachments", files::STATE_DIR));
+            let records = files::tree(files::RECORDS);
             assert_eq!(records.len(), 1);
             (self.node.ruleset(), records, routes)
         };
