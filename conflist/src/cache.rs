@@ -207,6 +207,11 @@ impl Cached {
         Network(&self.chain).version()
     }
 
+    /// The type of the plugin that gave the pod its network.
+    pub fn first_plugin(&self) -> Option<&str> {
+        Network(&self.chain).kinds().next()
+    }
+
     pub fn berth(&self) -> Option<&Value> {
         Network(&self.chain).entry(BERTH)
     }

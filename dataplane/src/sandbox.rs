@@ -147,6 +147,15 @@ impl Census {
         self.holders.keys().copied()
     }
 
+    /// Each address in another namespace, with the host link that leads to it.
+    pub fn held(&self) -> impl Iterator<Item = (IpAddr, &Link)> {
+        (self.holders.iter()).flat_map(move |(address, names)| {
+            names
+                .iter()
+                .filter_map(move |name| Some((*address, self.link(name)?)))
+        })
+    }
+
     /// Whether any pod behind a host link has this address.
     pub fn is_in_use(&self, address: IpAddr) -> bool {
         self.holders.contains_key(&address)

@@ -3,10 +3,12 @@
 pub mod client;
 pub mod commands;
 pub mod config;
+pub mod doctor;
 pub mod firewall;
 pub mod host;
 pub mod http;
 pub mod kube;
+pub mod leftovers;
 pub mod logging;
 pub mod output;
 pub mod probe;

@@ -48,6 +48,24 @@ pub fn printable(text: &str) -> String {
     escaped
 }
 
+/// `text` in `style`, if stdout is a terminal that has colour.
+pub fn paint(style: anstyle::Style, text: &str) -> String {
+    match anstream::AutoStream::choice(&io::stdout()) {
+        anstream::ColorChoice::Never => text.to_owned(),
+        _ => format!("{style}{text}{style:#}"),
+    }
+}
+
+/// `1 link`, `2 addresses`.
+pub fn count(number: usize, noun: &str) -> String {
+    let ending = match number {
+        1 => "",
+        _ if noun.ends_with('s') => "es",
+        _ => "s",
+    };
+    format!("{number} {noun}{ending}")
+}
+
 /// Lines of aligned columns, with every cell made printable.
 pub fn table<const N: usize>(
     header: [&str; N],

@@ -92,7 +92,10 @@ pub fn install_sample(
     let mut written = None;
     for name in names(&folder) {
         let entries = entries(&fixture(&format!("conflists/{sample}/{name}")));
-        let named = entries.iter().filter_map(|entry| entry["type"].as_str());
+        let named = entries
+            .iter()
+            .flat_map(|entry| [&entry["type"], &entry["ipam"]["type"]])
+            .filter_map(Value::as_str);
         for plugin in named.chain(["bridge", "host-local", "loopback", "portmap"]) {
             install_plugin(plugin, bin_dir.as_ref());
         }

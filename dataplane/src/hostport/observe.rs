@@ -1,11 +1,12 @@
 //! Reads as little of the table as a goal needs, so that a pod's cost does not grow with the node.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use super::claims::Wanted;
 use super::layout::{self, Loopback};
-use super::slot::{Role, Slot};
+use super::plan::target_of;
+use super::slot::{Port, Role, Slot};
 use super::{Held, Reach, TABLE};
 use crate::netlink::nft::{Element, Extent, Layout};
 use crate::netlink::{Family, Kernel, NetfilterSocket, Result, RouteSocket};
@@ -84,6 +85,21 @@ pub(super) fn observe(
         }
     }
     Ok(observed)
+}
+
+/// Each port that the maps translate, and where to.
+pub fn translations(kernel: &mut Kernel) -> Result<Vec<(Port, SocketAddr)>> {
+    let mut observed = Observed::default();
+    for family in Family::BOTH {
+        observed.list(kernel.netfilter()?, &Role::ALL, family)?;
+    }
+    let target = |(slot, element): (&Slot, &Element)| match slot {
+        Slot::Target(port) if observed.elements.contains_key(&Slot::Policy(*port)) => {
+            Some((*port, target_of(element)?))
+        }
+        _ => None,
+    };
+    Ok(observed.elements.iter().filter_map(target).collect())
 }
 
 impl Observed {

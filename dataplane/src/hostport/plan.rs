@@ -203,7 +203,7 @@ impl Plan {
     }
 }
 
-fn target_of(element: &Element) -> Option<SocketAddr> {
+pub(super) fn target_of(element: &Element) -> Option<SocketAddr> {
     match &element.value {
         Value::Data(bytes) => decode_target(bytes),
         _ => None,

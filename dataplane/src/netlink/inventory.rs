@@ -1,6 +1,8 @@
 //! What other programs keep in netfilter, by name only: nftables tables and ipsets.
 
-use netlink_packet_core::NLM_F_DUMP;
+use std::net::Ipv4Addr;
+
+use netlink_packet_core::{NLA_F_NESTED, NLA_F_NET_BYTEORDER, NLM_F_DUMP};
 use nix::libc::{NFNL_SUBSYS_IPSET, NFNL_SUBSYS_NFTABLES, NFT_MSG_GETRULE, NFT_MSG_GETTABLE};
 
 use super::{Errno, Request, Result, Socket, attribute, encode, text};
@@ -13,9 +15,13 @@ const NFTA_RULE_CHAIN: u16 = 2;
 
 const IPSET_CMD_DESTROY: i32 = 3;
 const IPSET_CMD_LIST: i32 = 7;
+const IPSET_CMD_TEST: i32 = 11;
 const IPSET_ATTR_PROTOCOL: u16 = 1;
 const IPSET_ATTR_SETNAME: u16 = 2;
-const IPSET_ATTR_FLAGS: u16 = 6 | netlink_packet_core::NLA_F_NET_BYTEORDER;
+const IPSET_ATTR_FLAGS: u16 = 6 | NLA_F_NET_BYTEORDER;
+const IPSET_ATTR_DATA: u16 = 7 | NLA_F_NESTED;
+const IPSET_ATTR_IP: u16 = 1 | NLA_F_NESTED;
+const IPSET_ATTR_IPADDR_IPV4: u16 = 1 | NLA_F_NET_BYTEORDER;
 const IPSET_FLAG_LIST_SETNAME: u32 = 2;
 /// The oldest version, which every kernel speaks.
 const IPSET_PROTOCOL: [u8; 1] = [6];
@@ -73,6 +79,29 @@ impl Inventory {
             Ok(name(payload, IPSET_ATTR_SETNAME))
         }))
         .or_else(|error| error.or(&NOT_BUILT, Vec::new()))
+    }
+
+    pub fn ipset_holds(&mut self, name: &str, address: Ipv4Addr) -> Result<bool> {
+        let terminated = format!("{name}\0");
+        let data = encode(
+            &[],
+            &[(
+                IPSET_ATTR_IP,
+                &encode(&[], &[(IPSET_ATTR_IPADDR_IPV4, &address.octets())]),
+            )],
+        );
+        let fields = [
+            (IPSET_ATTR_PROTOCOL, &IPSET_PROTOCOL[..]),
+            (IPSET_ATTR_SETNAME, terminated.as_bytes()),
+            (IPSET_ATTR_DATA, &data),
+        ];
+        let request = request(NFNL_SUBSYS_IPSET, IPSET_CMD_TEST, 0, 0, &fields);
+        // "No" is an error number of ipset's own, beyond those that have names.
+        (self
+            .0
+            .call(&format!("test the ipset {name}"), &request, |_| Ok(()))
+            .map(|_| true))
+        .or_else(|error| error.or(&[Errno::UnknownErrno], false))
     }
 
     /// Succeeds if the set is gone already, and fails while a rule or another set names it.

@@ -13,8 +13,9 @@ use super::{Primary, Signal};
 use crate::http;
 use crate::netlink::{Result, RouteFilter, RouteKind, RouteSocket};
 
-const BIRD: u8 = 12;
-const FELIX: u8 = 80;
+/// The protocol numbers of BIRD's and Felix's routes.
+pub const BIRD: u8 = 12;
+pub const FELIX: u8 = 80;
 const FELIX_HEALTH: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 9099);
 const BIRD_CONTROL: &str = "/run/calico/bird.ctl";
 const PATIENCE: Duration = Duration::from_millis(200);

@@ -3,6 +3,7 @@
 mod calico;
 mod cilium;
 mod flannel;
+pub mod footprint;
 mod kindnet;
 mod path;
 mod signals;
@@ -10,6 +11,7 @@ mod weave;
 
 use berth_conflist::entry::PrimaryName;
 
+pub use self::calico::{BIRD as BIRD_ROUTE, FELIX as FELIX_ROUTE, IPIP};
 pub use self::flannel::{Lease, SUBNET_ENV};
 pub use self::path::{Fault, Hop, Proof, Way};
 pub use self::signals::{LinkState, Pending, Signals};

@@ -2,6 +2,7 @@
 
 mod agent;
 mod contender;
+mod doctor;
 mod latency;
 mod plugin;
 mod report;
@@ -35,6 +36,8 @@ enum Case {
     Source,
     /// The agent on a full node: adoption, idling, rule churn and healing
     Agent,
+    /// `doctor` and `reset` on a full node of a large cluster
+    Doctor,
 }
 
 /// Measures berth in throwaway namespaces. Needs root and an otherwise idle machine.
@@ -58,6 +61,7 @@ struct Size {
     foreign_rules: usize,
     flows: usize,
     idle_seconds: u64,
+    routes: usize,
 }
 
 const FULL: Size = Size {
@@ -69,6 +73,7 @@ const FULL: Size = Size {
     foreign_rules: 10_000,
     flows: 100_000,
     idle_seconds: 30,
+    routes: 5_000,
 };
 
 const QUICK: Size = Size {
@@ -80,6 +85,7 @@ const QUICK: Size = Size {
     foreign_rules: 2_000,
     flows: 20_000,
     idle_seconds: 10,
+    routes: 500,
 };
 
 fn main() {
@@ -105,6 +111,9 @@ fn main() {
     }
     if chosen(&Case::Agent) {
         agent::measure(&node, size, &mut report);
+    }
+    if chosen(&Case::Doctor) {
+        doctor::measure(&node, size, &mut report);
     }
     report.end();
 }

@@ -1,5 +1,6 @@
 //! berth on real Kubernetes. A cluster is costly, so a test takes one through many scenarios.
 
 mod boot_races;
+mod doctor;
 #[path = "operator/mod.rs"]
 mod kubernetes_operator;

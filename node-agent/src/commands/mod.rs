@@ -1,7 +1,9 @@
 //! The command line. Each command has a file: arguments, call, render.
 
 pub mod cluster;
+mod doctor;
 mod install;
+mod reset;
 mod run;
 mod status;
 mod uninstall;
@@ -38,6 +40,10 @@ enum Command {
     Install(install::Args),
     /// Hand running pods back to portmap, and remove everything that berth added
     Uninstall(cluster::UninstallArgs),
+    /// Say what is wrong with this node's pod networking, or will be; changes nothing
+    Doctor(doctor::Args),
+    /// List what an old CNI left on this node; with --yes, remove it
+    Reset(reset::Args),
 }
 
 pub fn main() -> ExitCode {
@@ -55,6 +61,8 @@ pub fn main() -> ExitCode {
         Command::Run(args) => run::run(&args, &flags),
         Command::Status(args) => status::run(&args, &flags),
         Command::Wait(args) => wait::run(&args, &flags),
+        Command::Doctor(args) => doctor::run(&args, &flags),
+        Command::Reset(args) => reset::run(&args, &flags),
         Command::Install(args) => install::run(&args, &flags),
         Command::Uninstall(args) => uninstall::run(&args, &flags),
     };

@@ -8,11 +8,16 @@ mod model;
 mod nftables;
 pub mod portmap;
 mod tables;
-mod tool;
+mod trace;
 pub mod variant;
 
 use std::collections::{BTreeMap, HashSet};
 use std::{fmt, io};
+
+pub use iptables::TABLES as IPTABLES_TABLES;
+pub use trace::{Fate, Packet, Place};
+
+use crate::host::tool;
 
 pub use model::{
     Action, Backend, Base, Chain, Edit, Family, Hook, Match, Rule, Table, TableId, Test, span,
@@ -20,10 +25,8 @@ pub use model::{
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("{0} is not installed")]
-    NoTool(String),
-    #[error("`{command}` failed: {cause}")]
-    Tool { command: String, cause: String },
+    #[error(transparent)]
+    Tool(#[from] tool::Error),
     #[error("cannot read {path}: {cause}")]
     File { path: String, cause: io::Error },
     #[error(transparent)]

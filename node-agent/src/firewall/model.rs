@@ -90,6 +90,37 @@ impl Table {
             .flat_map(|chain| chain.rules.iter().map(move |rule| (chain, rule)))
     }
 
+    /// The table as those of `edits` that concern it would leave it.
+    pub fn after(&self, edits: &[&(TableId, Edit)]) -> Self {
+        let (mut chains, mut rules) = (HashSet::new(), HashSet::new());
+        for (_, edit) in edits.iter().filter(|(id, _)| *id == self.id) {
+            match edit {
+                Edit::DeleteRule { chain, rule } => _ = rules.insert((chain, &rule.text)),
+                Edit::DeleteChain(chain) => _ = chains.insert(chain),
+                Edit::DeleteTable => chains.extend(self.chains.iter().map(|chain| &chain.name)),
+            }
+        }
+        let rest = |chain: &Chain| Chain {
+            name: chain.name.clone(),
+            base: chain.base,
+            rules: chain
+                .rules
+                .iter()
+                .filter(|rule| !rules.contains(&(&chain.name, &rule.text)))
+                .cloned()
+                .collect(),
+        };
+        Self {
+            id: self.id.clone(),
+            chains: self
+                .chains
+                .iter()
+                .filter(|chain| !chains.contains(&chain.name))
+                .map(rest)
+                .collect(),
+        }
+    }
+
     /// The edits that remove the chosen chains, whatever enters them, and the chosen rules elsewhere.
     pub fn removal(
         &self,

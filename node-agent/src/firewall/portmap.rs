@@ -7,7 +7,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::{IpAddr, SocketAddr};
 
 use super::{
-    Action, Backend, Chain, Edit, Error, Rule, Table, TableId, Test, Unknown, iptables, tables,
+    Action, Backend, Chain, Edit, Error, Hook, Rule, Table, TableId, Test, Unknown, iptables,
+    tables,
 };
 
 /// The native backend's table, in the families `ip` and `ip6`.
@@ -38,8 +39,10 @@ pub struct Port {
     pub host_ip: Option<IpAddr>,
     pub host_port: u16,
     pub target: SocketAddr,
-    /// The translating rule, as listed.
+    /// The translating rule: its chain, its text, and in native nftables its handle.
+    pub chain: String,
     pub rule: String,
+    pub handle: Option<u64>,
 }
 
 #[derive(Debug, Default)]
@@ -92,6 +95,18 @@ pub fn removal(table: &Table) -> Vec<Edit> {
         Backend::Nftables => vec![Edit::DeleteTable],
         _ => table.removal(own, |_, _| false),
     }
+}
+
+/// Whether packets from outside still reach portmap's chains in `table`.
+pub fn is_entered(table: &Table) -> bool {
+    let entries = table
+        .chains
+        .iter()
+        .filter(|chain| chain.base.is_some_and(|base| base.hook == Hook::Prerouting));
+    let mut targets = entries
+        .flat_map(|chain| &chain.rules)
+        .filter_map(Rule::target);
+    targets.any(|target| target == ENTRY_CHAIN || table.id.name == TABLE)
 }
 
 fn may_hold_rules(id: &TableId) -> bool {
@@ -157,7 +172,7 @@ pub fn containers(table: &Table) -> Vec<Container> {
                 edits: Vec::new(),
             };
             if let Some(own) = rule.target().and_then(|name| chains.get(name)) {
-                own.rules.iter().for_each(|rule| container.learn(rule));
+                own.rules.iter().for_each(|rule| container.learn(own, rule));
                 container
                     .edits
                     .push((table.id.clone(), Edit::DeleteChain(own.name.clone())));
@@ -165,7 +180,7 @@ pub fn containers(table: &Table) -> Vec<Container> {
             found.push(container);
         }
         if let Some(container) = found.get_mut(at) {
-            container.learn(rule);
+            container.learn(chain, rule);
             let edit = Edit::DeleteRule {
                 chain: chain.name.clone(),
                 rule: rule.clone(),
@@ -201,11 +216,11 @@ fn owner<'a>(
 }
 
 impl Container {
-    fn learn(&mut self, rule: &Rule) {
+    fn learn(&mut self, chain: &Chain, rule: &Rule) {
         match rule.action {
             Action::Dnat(target) => {
                 self.targets.insert(target.ip());
-                self.ports.extend(port(rule, target));
+                self.ports.extend(port(chain, rule, target));
             }
             Action::Masquerade => self.targets.extend(rule.destination()),
             _ => {}
@@ -213,7 +228,7 @@ impl Container {
     }
 }
 
-fn port(rule: &Rule, target: SocketAddr) -> Option<Port> {
+fn port(chain: &Chain, rule: &Rule, target: SocketAddr) -> Option<Port> {
     let (mut protocol, mut host_port) = (None, None);
     for test in rule.required() {
         match test {
@@ -227,6 +242,8 @@ fn port(rule: &Rule, target: SocketAddr) -> Option<Port> {
         host_ip: rule.destination(),
         host_port: host_port?,
         target,
+        chain: chain.name.clone(),
         rule: rule.text.clone(),
+        handle: rule.handle,
     })
 }

@@ -20,7 +20,8 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
 use crate::runner::Channels;
-pub use client::{Access, client};
+pub use client::{Access, Failure, ask, client};
+pub use survey::each;
 
 /// How long the first pass waits to learn the mode label. After that it observes until it does.
 const FIRST_ANSWER: Duration = Duration::from_secs(3);

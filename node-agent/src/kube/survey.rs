@@ -105,7 +105,11 @@ impl Scope {
 }
 
 /// Visits a list a page at a time.
-async fn each<K>(api: Api<K>, params: ListParams, mut visit: impl FnMut(K)) -> Result<(), Failure>
+pub async fn each<K>(
+    api: Api<K>,
+    params: ListParams,
+    mut visit: impl FnMut(K),
+) -> Result<(), Failure>
 where
     K: Clone + DeserializeOwned + Debug,
 {

@@ -2,7 +2,7 @@
 
 mod backoff;
 pub mod chain;
-mod paths;
+pub mod paths;
 mod pods;
 
 use std::collections::BTreeSet;

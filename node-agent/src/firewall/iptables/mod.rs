@@ -48,7 +48,9 @@ pub fn read(id: &TableId) -> Result<Listing, Error> {
 /// Reads one chain, which iptables-nft does without fetching the other chains' rules.
 pub fn read_chain(id: &TableId, chain: &str) -> Result<Table, Error> {
     match run(id, "", &["-w", LOCK_WAIT, "-t", &id.name, "-S", chain], "") {
-        Err(Error::Tool { cause, .. }) if cause.contains("No chain/target/match by that name") => {
+        Err(Error::Tool(tool::Error::Failed { cause, .. }))
+            if cause.contains("No chain/target/match by that name") =>
+        {
             Ok(parse::table(id, ""))
         }
         listed => Ok(parse::table(id, &listed?)),
@@ -97,7 +99,11 @@ fn run(id: &TableId, suffix: &str, args: &[&str], input: &str) -> Result<String,
         _ => &["xtables-nft-multi"],
     };
     let verb = format!("{}tables{suffix}", id.family.name());
-    tool::run(programs, &[&[verb.as_str()], args].concat(), input)
+    Ok(tool::run(
+        programs,
+        &[&[verb.as_str()], args].concat(),
+        input,
+    )?)
 }
 
 #[cfg(test)]

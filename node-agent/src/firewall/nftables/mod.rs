@@ -75,6 +75,6 @@ pub fn apply(edits: &[(&TableId, &Edit)]) -> Result<(), Error> {
         &NFT,
         &["--json", "--file", "-"],
         &json!({"nftables": commands}).to_string(),
-    )
-    .map(drop)
+    )?;
+    Ok(())
 }

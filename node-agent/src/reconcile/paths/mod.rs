@@ -19,7 +19,7 @@ use nix::poll::PollFd;
 
 use self::prover::Prover;
 use self::readiness::Readiness;
-use self::sources::SourcesFile;
+pub(crate) use self::sources::SourcesFile;
 use self::track::{Obstacle, Track};
 use super::{Cause, Pass, Reconciler};
 use crate::config::{Destination, Mode};

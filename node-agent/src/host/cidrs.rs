@@ -1,0 +1,352 @@
+//! The cluster's pod and service ranges, each with the place where it was found.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::{fmt, fs};
+
+use berth_conflist::entry::PrimaryName;
+use berth_dataplane::primary::{Lease, SUBNET_ENV};
+use ipnetwork::IpNetwork;
+use serde::{Deserialize, Serialize};
+
+use super::files_in;
+use super::processes::{self, Process};
+use crate::output::printable;
+
+const MANIFESTS: [&str; 2] = [
+    "/etc/kubernetes/manifests",
+    "/var/lib/rancher/rke2/agent/pod-manifests",
+];
+const COMPONENTS: [&str; 3] = ["kube-controller-manager", "kube-apiserver", "kube-proxy"];
+const RANCHER_PODS: &str = "10.42.0.0/16";
+const RANCHER_SERVICES: &str = "10.43.0.0/16";
+
+#[derive(Clone, Debug, Default, clap::Args)]
+pub struct CidrFlags {
+    /// The cluster's pod range, in place of looking for it; repeat for several
+    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = parse)]
+    pub pod_cidr: Vec<IpNetwork>,
+    /// The cluster's service range, in place of looking for it; repeat for several
+    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = parse)]
+    pub service_cidr: Vec<IpNetwork>,
+}
+
+/// A range decides what `reset` removes, so a slip in typing one is refused.
+fn parse(text: &str) -> Result<IpNetwork, String> {
+    let network: IpNetwork = (text.trim().parse().ok().filter(|_| text.contains('/')))
+        .ok_or("expected a range such as 10.244.0.0/16")?;
+    if network.prefix() == 0 {
+        return Err("that is every address, not a cluster's range".to_owned());
+    }
+    if network.ip() != network.network() {
+        return Err(format!(
+            "it has host bits set; the range is {}/{}",
+            network.network(),
+            network.prefix()
+        ));
+    }
+    Ok(network)
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Range {
+    pub cidr: IpNetwork,
+    pub source: String,
+}
+
+/// The ranges of one kind. The first source of each is kept.
+#[derive(Clone, Debug, Default, Serialize)]
+#[serde(transparent)]
+pub struct Ranges {
+    pub found: Vec<Range>,
+    /// They were given, so nothing found is added.
+    #[serde(skip)]
+    given: bool,
+}
+
+impl Ranges {
+    fn given(cidrs: &[IpNetwork], flag: &str) -> Self {
+        let found = cidrs
+            .iter()
+            .map(|&cidr| Range {
+                cidr,
+                source: flag.to_owned(),
+            })
+            .collect();
+        Self {
+            found,
+            given: !cidrs.is_empty(),
+        }
+    }
+
+    /// Adds the ranges of a comma-separated list. What is not a range is left out, so no other text gets in.
+    pub fn add(&mut self, list: Option<&str>, source: &str) {
+        for cidr in list
+            .unwrap_or_default()
+            .split(',')
+            .filter_map(|text| parse(text).ok())
+        {
+            if !self.given && !self.found.iter().any(|range| range.cidr == cidr) {
+                self.found.push(Range {
+                    cidr,
+                    source: source.to_owned(),
+                });
+            }
+        }
+    }
+
+    /// The range that holds all of `network`.
+    pub fn covering(&self, network: IpNetwork) -> Option<&Range> {
+        self.found.iter().find(|range| covers(range.cidr, network))
+    }
+}
+
+pub fn covers(outer: IpNetwork, inner: IpNetwork) -> bool {
+    outer.contains(inner.ip()) && outer.prefix() <= inner.prefix()
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Cidrs {
+    pub pods: Ranges,
+    pub services: Ranges,
+}
+
+impl Cidrs {
+    /// What the flags give, or else what this node's files and processes say.
+    pub fn discover(flags: &CidrFlags, primaries: &[PrimaryName], processes: &[Process]) -> Self {
+        let processes: Vec<_> = processes
+            .iter()
+            .filter(|process| process.is_root())
+            .collect();
+        let mut cidrs = Self {
+            pods: Ranges::given(&flags.pod_cidr, "--pod-cidr"),
+            services: Ranges::given(&flags.service_cidr, "--service-cidr"),
+        };
+        for &primary in primaries {
+            cidrs.ask_primary(primary, &processes);
+        }
+        for process in processes
+            .iter()
+            .filter(|process| COMPONENTS.contains(&process.name.as_str()))
+        {
+            cidrs.add_component(
+                |name| process.flag(name),
+                &format!("{}'s arguments", process.name),
+            );
+            if let Some(config) = process
+                .flag("config")
+                .filter(|_| process.name == "kube-proxy")
+            {
+                let config: ProxyConfig = yaml(&process.file(&format!("root/{config}")));
+                cidrs
+                    .pods
+                    .add(config.cluster_cidr.as_deref(), "kube-proxy's config");
+            }
+        }
+        for (folder, component) in MANIFESTS
+            .iter()
+            .flat_map(|folder| COMPONENTS.map(|name| (folder, name)))
+        {
+            let path = format!("{folder}/{component}.yaml");
+            let text = fs::read_to_string(&path).unwrap_or_default();
+            let live = || {
+                text.lines()
+                    .filter(|line| !line.trim_start().starts_with('#'))
+            };
+            let words = || live().flat_map(|line| line.split([' ', '\t', '"', '\'']));
+            cidrs.add_component(|name| processes::flag(words(), name), &path);
+        }
+        for distribution in ["k3s", "rke2"] {
+            cidrs.ask_rancher(distribution, &processes);
+        }
+        cidrs
+    }
+
+    /// Adds what a Kubernetes component's flags say.
+    fn add_component<'a>(&mut self, flag: impl Fn(&str) -> Option<&'a str>, source: &str) {
+        self.pods.add(flag("cluster-cidr"), source);
+        self.services.add(flag("service-cluster-ip-range"), source);
+    }
+
+    /// Adds what the flags of a k3s or RKE2 server say, and that distribution's defaults where nothing does.
+    pub fn add_rancher_server<'a>(&mut self, flag: impl Fn(&str) -> Option<&'a str>, source: &str) {
+        let kinds = [
+            (&mut self.pods, "cluster-cidr", RANCHER_PODS),
+            (&mut self.services, "service-cidr", RANCHER_SERVICES),
+        ];
+        for (ranges, name, default) in kinds {
+            ranges.add(flag(name), source);
+            if ranges.found.is_empty() {
+                ranges.add(
+                    Some(default),
+                    &format!("the default, as there is no {name} in {source}"),
+                );
+            }
+        }
+    }
+
+    /// Only the primary in use is believed: an earlier one's settings may have outlived it.
+    fn ask_primary(&mut self, primary: PrimaryName, processes: &[&Process]) {
+        let (daemon, variables): (&str, &[&str]) = match primary {
+            PrimaryName::Flannel | PrimaryName::Canal => {
+                for network in Lease::read().networks {
+                    self.pods.add(Some(&network.to_string()), SUBNET_ENV);
+                }
+                return;
+            }
+            PrimaryName::Calico => (
+                "calico-node",
+                &["CALICO_IPV4POOL_CIDR", "CALICO_IPV6POOL_CIDR"],
+            ),
+            PrimaryName::Kindnet => ("kindnetd", &["POD_SUBNET"]),
+            PrimaryName::Weave => ("weaver", &[]),
+            PrimaryName::Cilium => return,
+        };
+        for process in processes.iter().filter(|process| process.name == daemon) {
+            self.pods.add(
+                process.flag("ipalloc-range"),
+                &format!("{daemon}'s arguments"),
+            );
+            for name in variables {
+                self.pods.add(
+                    process.variable(name).as_deref(),
+                    &format!("{daemon}'s {name}"),
+                );
+            }
+        }
+    }
+
+    fn ask_rancher(&mut self, distribution: &str, processes: &[&Process]) {
+        let is_server = |process: &&Process| {
+            process.name.starts_with(distribution) && process.has_argument(|word| word == "server")
+        };
+        let server = processes.iter().copied().find(is_server);
+        // An agent is told its ranges by its server, and keeps them nowhere.
+        if server.is_none()
+            && !Path::new(&format!("/var/lib/rancher/{distribution}/server")).is_dir()
+        {
+            return;
+        }
+        let main = format!("/etc/rancher/{distribution}/config.yaml");
+        // k3s wipes its arguments as it starts; the unit that its installer wrote still has them.
+        let unit = format!("/etc/systemd/system/{distribution}.service");
+        let command = fs::read_to_string(&unit).unwrap_or_default();
+        let words = || {
+            command
+                .split([' ', '\t', '\r', '\n', '\\', '\'', '"'])
+                .filter(|word| !word.is_empty())
+        };
+        let mut settings = BTreeMap::new();
+        for path in [PathBuf::from(&main)]
+            .into_iter()
+            .chain(files_in(format!("{main}.d"), "yaml"))
+        {
+            let config: RancherConfig = yaml(&path);
+            let values = [
+                ("cluster-cidr", config.cluster_cidr),
+                ("service-cidr", config.service_cidr),
+            ];
+            settings.extend(
+                values
+                    .into_iter()
+                    .filter_map(|(name, value)| Some((name, value?.joined()))),
+            );
+        }
+        let flag = |name: &str| {
+            let given = server
+                .and_then(|server| server.flag(name))
+                .or_else(|| processes::flag(words(), name));
+            given.or_else(|| settings.get(name).map(String::as_str))
+        };
+        self.add_rancher_server(
+            flag,
+            &format!("the {distribution} server's arguments or {main}"),
+        );
+    }
+}
+
+impl fmt::Display for Cidrs {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (label, ranges, flag) in [
+            ("Pods", &self.pods, "--pod-cidr"),
+            ("Services", &self.services, "--service-cidr"),
+        ] {
+            if ranges.found.is_empty() {
+                writeln!(f, "{label:9} not found; {flag} gives the range")?;
+            }
+            for range in &ranges.found {
+                writeln!(
+                    f,
+                    "{label:9} {}, from {}",
+                    range.cidr,
+                    printable(&range.source)
+                )?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The fields of `T` in a file; none if it cannot be read. A parser's message would quote the file's secrets.
+fn yaml<T: Default + serde::de::DeserializeOwned>(path: &Path) -> T {
+    berth_conflist::file::read_text(path)
+        .ok()
+        .and_then(|text| serde_saphyr::from_str(&text).ok())
+        .unwrap_or_default()
+}
+
+#[derive(Default, Deserialize)]
+struct ProxyConfig {
+    #[serde(rename = "clusterCIDR")]
+    cluster_cidr: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+struct RancherConfig {
+    cluster_cidr: Option<List>,
+    service_cidr: Option<List>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum List {
+    Joined(String),
+    Items(Vec<String>),
+}
+
+impl List {
+    fn joined(self) -> String {
+        match self {
+            Self::Joined(text) => text,
+            Self::Items(items) => items.join(","),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slip_in_a_range_is_refused() {
+        for text in [
+            "10.244.0.0",
+            "10.244.1.0/16",
+            "0.0.0.0/0",
+            "10.244.0.0/33",
+            "pods",
+            "",
+        ] {
+            assert!(parse(text).is_err(), "{text}");
+        }
+        assert_eq!(parse(" fd00::/48\r"), Ok("fd00::/48".parse().unwrap()));
+    }
+
+    #[test]
+    fn given_ranges_replace_found_ones() {
+        let mut ranges = Ranges::given(&["10.1.0.0/16".parse().unwrap()], "--pod-cidr");
+        ranges.add(Some("10.2.0.0/16"), "a file");
+        assert_eq!(ranges.found.len(), 1);
+    }
+}

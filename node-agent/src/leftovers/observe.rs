@@ -1,0 +1,304 @@
+//! One look at the node, which `doctor` and `reset` both judge.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use berth_conflist::chain::{Active, Folder, Overview};
+use berth_dataplane::netlink::{
+    Address, Inventory, Link, MAIN_TABLE, PolicyRule, Route, RouteFilter, RouteSocket,
+};
+use berth_dataplane::primary::footprint::{self, Footprint, fits};
+use berth_dataplane::primary::{BIRD_ROUTE, IPIP};
+use clap::ValueEnum;
+use nix::libc::{RT_TABLE_LOCAL, RTPROT_BOOT, RTPROT_KERNEL, RTPROT_STATIC};
+
+use super::cni::{self, Cni};
+use super::pods::{self, Pod};
+use super::{FLANNEL_NETWORK, backup, leases};
+use crate::config::Flags;
+use crate::firewall::{Ruleset, portmap};
+use crate::host::cidrs::{CidrFlags, Cidrs};
+use crate::host::folders::Folders;
+use crate::host::kernel;
+use crate::host::processes::{self, Process};
+use crate::host::sockets::{self, Listener};
+
+/// What a look can fail to see.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Configs,
+    Files,
+    Firewall,
+    Ipsets,
+    Listeners,
+    Pods,
+    Processes,
+}
+
+#[derive(Clone, Debug)]
+pub struct Unread {
+    pub source: Source,
+    pub cause: String,
+}
+
+impl fmt::Display for Unread {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.cause)
+    }
+}
+
+pub struct Observed {
+    pub folders: Folders,
+    pub configs: Vec<Overview>,
+    pub active: Option<Active>,
+    pub links: BTreeMap<u32, Link>,
+    pub addresses: Vec<Address>,
+    /// Of every table but the kernel's own `local`.
+    pub routes: Vec<Route>,
+    pub policy_rules: Vec<PolicyRule>,
+    pub ruleset: Ruleset,
+    pub ipsets: Vec<String>,
+    pub processes: Vec<Process>,
+    pub listeners: Vec<Listener>,
+    pub pods: Vec<Pod>,
+    /// Those of the known CNIs' files and folders that hold something.
+    pub files: BTreeSet<PathBuf>,
+    pub cidrs: Cidrs,
+    /// What could not be read. The fields above then lack it.
+    pub unread: Vec<Unread>,
+}
+
+impl Observed {
+    /// `old` is a CNI whose pod range counts beside the live primary's.
+    pub fn look(flags: &Flags, cidr_flags: &CidrFlags, old: Option<Cni>) -> anyhow::Result<Self> {
+        let mut unread = Vec::new();
+        let folders = Folders::discover(flags)?;
+        let folder = note(&mut unread, Source::Configs, Folder::read(&folders.conf));
+        let mut socket = RouteSocket::open()?;
+        let links = socket
+            .links()?
+            .into_iter()
+            .map(|link| (link.index, link))
+            .collect();
+        let mut routes = socket.routes(RouteFilter::default())?;
+        routes.retain(|route| route.table != u32::from(RT_TABLE_LOCAL));
+        let ruleset = Ruleset::read(|table| table.name != berth_dataplane::hostport::TABLE);
+        unread.extend(ruleset.unknown.iter().map(|unknown| Unread {
+            source: Source::Firewall,
+            cause: unknown.to_string(),
+        }));
+        let ipsets = match kernel::would_load("ip_set") {
+            true => Ok(Vec::new()),
+            false => Inventory::open().and_then(|mut inventory| inventory.ipsets()),
+        };
+        let mut node = Self {
+            configs: folder.overview(),
+            active: folder.active(),
+            addresses: socket.addresses()?,
+            policy_rules: socket.policy_rules()?,
+            ipsets: note(&mut unread, Source::Ipsets, ipsets),
+            processes: note(&mut unread, Source::Processes, processes::list()),
+            listeners: note(&mut unread, Source::Listeners, sockets::listeners()),
+            pods: note(&mut unread, Source::Pods, pods::list(&folders.cache)),
+            files: BTreeSet::new(),
+            cidrs: Cidrs::default(),
+            folders,
+            links,
+            routes,
+            ruleset,
+            unread,
+        };
+        node.find_files();
+        let primaries = node
+            .live(old)
+            .and_then(Cni::of)
+            .into_iter()
+            .chain(old)
+            .filter_map(Cni::primary);
+        node.cidrs = Cidrs::discover(cidr_flags, &primaries.collect::<Vec<_>>(), &node.processes);
+        Ok(node)
+    }
+
+    fn find_files(&mut self) {
+        let named = Cni::value_variants()
+            .iter()
+            .flat_map(|cni| cni.parts())
+            .flat_map(|part| part.files);
+        let networks = self
+            .configs
+            .iter()
+            .map(|config| config.network.as_str())
+            .chain([FLANNEL_NETWORK]);
+        let paths: BTreeSet<_> = named
+            .map(|path| self.folders.conf.join(path))
+            .chain(networks.filter_map(leases))
+            .collect();
+        for path in paths {
+            let contents = backup::contents(&path)
+                .map_err(|error| format!("cannot read {}: {error}", path.display()));
+            if !note(&mut self.unread, Source::Files, contents).0.is_empty() {
+                self.files.insert(path);
+            }
+        }
+    }
+
+    /// The configs that could each be the node's primary, in the runtime's order.
+    pub fn candidates(&self) -> impl Iterator<Item = &Overview> {
+        self.configs.iter().filter(|config| {
+            config.defect.is_none() && !config.auxiliary && !cni::is_standalone(config)
+        })
+    }
+
+    /// The config of the primary that is meant to serve this node, other than `except`: the first
+    /// whose daemon runs, or else the first with links of its own, or else the first.
+    pub fn live(&self, except: Option<Cni>) -> Option<&Overview> {
+        let candidates = || {
+            self.candidates()
+                .filter(|config| except.is_none() || Cni::of(config) != except)
+        };
+        let parts = |config| Cni::of(config).map(Cni::parts).unwrap_or_default();
+        // An unknown primary's daemon cannot be recognised, so sorting first is all that speaks for it.
+        let unknown = candidates()
+            .next()
+            .filter(|config| Cni::of(config).is_none());
+        unknown
+            .or_else(|| candidates().find(|config| !self.daemons(&parts(config)).is_empty()))
+            .or_else(|| candidates().find(|config| self.has_links(&parts(config))))
+            .or_else(|| candidates().next())
+    }
+
+    fn has_links(&self, parts: &[&Footprint]) -> bool {
+        let patterns = || parts.iter().flat_map(|part| part.links);
+        let calico = parts.contains(&&footprint::CALICO);
+        self.links.values().any(|link| {
+            patterns().any(|(name, _)| fits(name, &link.name))
+                || (calico && link.name == IPIP && link.up)
+        })
+    }
+
+    /// The running programs that keep `parts` going, as `name (pid N)`.
+    pub fn daemons(&self, parts: &[&Footprint]) -> Vec<String> {
+        let keeps = |process: &Process, part: &Footprint| {
+            let calicos_bird = fits("bird*", &process.name)
+                && process.has_argument(|word| word.contains("calico"));
+            let k3s = fits("k3s*", &process.name)
+                && process.has_argument(|word| word == "server" || word == "agent");
+            part.daemons.iter().any(|name| fits(name, &process.name))
+                || (calicos_bird && *part == footprint::CALICO)
+                // k3s has flannel built in, and uses its own config folder while that is on.
+                || (k3s && *part == footprint::FLANNEL && self.folders.host_conf.starts_with("/var/lib/rancher/k3s"))
+        };
+        let running = self
+            .processes
+            .iter()
+            .filter(|process| parts.iter().any(|part| keeps(process, part)));
+        running
+            .map(|process| format!("{} (pid {})", process.name, process.pid))
+            .collect()
+    }
+
+    pub fn link_named(&self, name: &str) -> Option<&Link> {
+        self.links.values().find(|link| link.name == name)
+    }
+
+    pub fn link_name(&self, index: u32) -> String {
+        self.links
+            .get(&index)
+            .map_or_else(|| format!("if{index}"), |link| link.name.clone())
+    }
+
+    pub fn link_of(&self, route: &Route) -> Option<&Link> {
+        self.links.get(&route.link?)
+    }
+
+    pub fn is_on(&self, route: &Route, link: &str) -> bool {
+        self.link_of(route).is_some_and(|found| found.name == link)
+    }
+
+    /// A link's addresses, but for link-local ones.
+    pub fn addresses_of(&self, link: u32) -> impl Iterator<Item = &Address> {
+        self.addresses
+            .iter()
+            .filter(move |address| address.link == link && !address.is_link_local())
+    }
+
+    /// The main table's route to `address`.
+    pub fn route_to(&self, address: IpAddr) -> Option<&Route> {
+        let fitting = self
+            .routes
+            .iter()
+            .filter(|route| route.table == MAIN_TABLE && route.destination.contains(address));
+        fitting.min_by_key(|route| (u8::MAX - route.destination.prefix(), route.priority))
+    }
+
+    pub fn defaults(&self) -> impl Iterator<Item = &Route> {
+        self.routes
+            .iter()
+            .filter(|route| route.is_default() && route.table == MAIN_TABLE)
+    }
+
+    /// The node's own address in each family: the first on the link of its default route.
+    pub fn uplinks(&self) -> impl Iterator<Item = &Address> {
+        [true, false].into_iter().filter_map(|v4| {
+            let route = self
+                .defaults()
+                .filter(|route| route.destination.is_ipv4() == v4)
+                .min_by_key(|route| route.priority)?;
+            self.addresses_of(route.link?)
+                .find(|address| address.ip().is_ipv4() == v4)
+        })
+    }
+
+    pub fn pod_at(&self, address: IpAddr) -> Option<&Pod> {
+        self.pods
+            .iter()
+            .find(|pod| pod.addresses.contains(&address))
+    }
+
+    /// The live pod that these rules of portmap's were written for. Its address may be another's by now.
+    pub fn pod_of(&self, container: &portmap::Container) -> Option<&Pod> {
+        self.pods.iter().find(|pod| match &pod.id {
+            Some(id) => id.starts_with(&container.id),
+            None => pod
+                .addresses
+                .iter()
+                .any(|address| container.targets.contains(address)),
+        })
+    }
+
+    /// As `ip route` shows it.
+    pub fn describe_route(&self, route: &Route) -> String {
+        let device = route
+            .link
+            .map(|link| format!(" dev {}", self.link_name(link)));
+        let protocol = match route.protocol {
+            RTPROT_BOOT => String::new(),
+            RTPROT_KERNEL => " proto kernel".to_owned(),
+            RTPROT_STATIC => " proto static".to_owned(),
+            BIRD_ROUTE => " proto bird".to_owned(),
+            number => format!(" proto {number}"),
+        };
+        format!("{route}{}{protocol}", device.unwrap_or_default())
+    }
+
+    pub fn describe_address(&self, address: &Address) -> String {
+        format!("{} dev {}", address.network, self.link_name(address.link))
+    }
+}
+
+/// The value, or nothing and a note of why.
+fn note<T: Default>(
+    unread: &mut Vec<Unread>,
+    source: Source,
+    read: Result<T, impl fmt::Display>,
+) -> T {
+    read.unwrap_or_else(|error| {
+        unread.push(Unread {
+            source,
+            cause: error.to_string(),
+        });
+        T::default()
+    })
+}
