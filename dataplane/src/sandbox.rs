@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use ipnetwork::IpNetwork;
 use serde::{Deserialize, Serialize};
 
-use crate::netlink::{self, Link, RouteSocket};
+use crate::netlink::{self, Address, Link, RouteSocket};
 
 /// Where containerd and CRI-O, and Docker, keep their sandboxes' namespaces.
 const NETNS_FOLDERS: [&str; 2] = ["/var/run/netns", "/var/run/docker/netns"];
@@ -27,6 +27,8 @@ pub enum Error {
     Host(PathBuf),
     #[error("the pod has no link named {0:?}")]
     NoLink(String),
+    #[error("a network stack in user space has taken over the pod's link {0:?}")]
+    TakenOver(String),
     #[error("no namespace holds the pod's link {0:?}")]
     NotFound(String),
     #[error(transparent)]
@@ -85,8 +87,12 @@ impl Sandbox {
     pub fn enter_by(&self, path: &Path) -> Result<Inside, Error> {
         let mut inside = Inside::open(path, &self.ifname)?;
         let held = inside.socket.addresses_of(inside.link.index)?;
-        match held.iter().any(|held| self.ips().any(|ip| ip == held.ip())) {
-            true => Ok(inside),
+        if held.iter().any(|held| self.ips().any(|ip| ip == held.ip())) {
+            return Ok(inside);
+        }
+        let is_bare = held.iter().all(Address::is_link_local);
+        match is_bare && has_packet_socket(path, inside.link.index) {
+            true => Err(Error::TakenOver(self.ifname.clone())),
             false => Err(Error::NotFound(self.ifname.clone())),
         }
     }
@@ -105,6 +111,16 @@ impl Sandbox {
             gone && path.parent().is_some_and(Path::is_dir)
         })
     }
+}
+
+/// gVisor moves a pod's addresses into its own stack, and reads the link through such a socket.
+fn has_packet_socket(netns: &Path, link: u32) -> bool {
+    const LINK_COLUMN: usize = 4;
+    let list = |_: &_| fs::read_to_string("/proc/thread-self/net/packet").unwrap_or_default();
+    let sockets = netns_rs::get_from_path(netns).and_then(|netns| netns.run(list));
+    let is_on_link =
+        |socket: &str| socket.split_whitespace().nth(LINK_COLUMN) == Some(&link.to_string());
+    sockets.is_ok_and(|sockets| sockets.lines().any(is_on_link))
 }
 
 /// The node's links and the addresses at their far ends, read without entering any pod.
@@ -178,9 +194,9 @@ impl Census {
         if self.host_end(sandbox).is_some() && (names_links || !sandbox.is_unmounted()) {
             return Liveness::Alive;
         }
+        // Gone, or leading to some other address. A peer with none at all may be gVisor's.
         let is_cut = |name: &String| {
-            self.link(name)
-                .is_none_or(|link| link.peer.is_some_and(|peer| peer.netns.is_some()))
+            self.link(name).is_none() || self.holders.values().flatten().any(|held| held == name)
         };
         match sandbox.netns.as_deref().map(|path| sandbox.enter_by(path)) {
             Some(Ok(_)) => Liveness::Alive,

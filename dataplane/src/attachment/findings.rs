@@ -67,7 +67,10 @@ pub fn ports(record: &Record, wrong: &[(&Port, &Wrong)]) -> Option<Finding> {
         Severity::Error,
         record.to_string(),
         evidence,
-        HEALED,
+        match wrong.iter().any(|(_, wrong)| wrong.rival.is_some()) {
+            true => "the newest claim wins a port: give each pod a hostPort of its own",
+            false => HEALED,
+        },
     ))
 }
 

@@ -18,8 +18,8 @@ use crate::firewall::portmap::{self, Container, Survey};
 pub struct Residents<'a> {
     /// Whether each known container lives.
     liveness: HashMap<&'a str, bool>,
-    /// The live containers whose ports berth serves.
-    served: HashSet<&'a str>,
+    /// The containers whose ports berth serves, and at which addresses.
+    served: HashSet<(&'a str, IpAddr)>,
     /// The addresses of the known containers that live.
     spoken_for: HashSet<IpAddr>,
     /// Taken after the rules were listed, so that it cannot predate their pod.
@@ -40,7 +40,14 @@ impl<'a> Residents<'a> {
             .filter(|record| berth_serves && !record.mappings.is_empty());
         let mut residents = Self {
             liveness: HashMap::new(),
-            served: served.map(|record| record.container.as_str()).collect(),
+            served: served
+                .flat_map(|record| {
+                    record
+                        .sandbox
+                        .ips()
+                        .map(|ip| (record.container.as_str(), ip))
+                })
+                .collect(),
             spoken_for: HashSet::new(),
             census: Census::take(&mut kernel.routes)?,
         };
@@ -73,7 +80,9 @@ impl<'a> Residents<'a> {
 
     pub fn needless<'s>(&self, survey: &'s Survey) -> Vec<&'s Container> {
         let is_needless = |container: &&Container| {
-            self.served.contains(container.id.as_str()) || self.is_dead(container)
+            // A container's second network may have a portmap of its own.
+            let is_served = |target: &IpAddr| self.served.contains(&(&container.id, *target));
+            container.targets.iter().any(is_served) || self.is_dead(container)
         };
         survey.containers.iter().filter(is_needless).collect()
     }

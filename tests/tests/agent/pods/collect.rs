@@ -74,3 +74,38 @@ fn a_pod_that_loses_its_address_loses_its_port() {
         eventually(|| serves(&node, &node, 8080));
     });
 }
+
+/// A stand-in for gVisor: it reads the link through a packet socket, and takes its address.
+#[test]
+fn a_pod_whose_stack_is_in_user_space_keeps_its_port() {
+    use nix::sys::socket::{AddressFamily, SockFlag, SockProtocol, SockType, bind, socket};
+    use std::os::fd::AsRawFd;
+
+    isolated(|| {
+        let node = node_with(Kind::Flannel);
+        let agent = join();
+        let web = Runtime::default().run(node.pod("web").ports([tcp(8080)]));
+        let _stack = web.enter(|| {
+            let stack = socket(
+                AddressFamily::Packet,
+                SockType::Raw,
+                SockFlag::empty(),
+                SockProtocol::EthAll,
+            )
+            .unwrap();
+            let links = nix::ifaddrs::getifaddrs()
+                .unwrap()
+                .filter(|link| link.interface_name == "eth0");
+            let link = links
+                .filter_map(|link| link.address)
+                .find_map(|address| address.as_link_addr().copied());
+            bind(stack.as_raw_fd(), &link.unwrap()).unwrap();
+            stack
+        });
+        web.ip("addr flush dev eth0");
+        steadily(|| {
+            ensure!(node.ruleset().contains("tcp . 8080"));
+            attached(&agent, 1)
+        });
+    });
+}
