@@ -44,7 +44,11 @@ impl Runtime {
     /// The configuration that a pod would get now.
     pub fn chain(&self) -> Result<Value> {
         let first = self.configs().into_iter().next().context("no network")?;
-        let text = fs::read(self.conf_dir.join(&first)).with_context(|| first.clone())?;
+        let text = match fs::read(self.conf_dir.join(&first)) {
+            // A runtime reloads when a file goes.
+            Err(_) if !self.configs().contains(&first) => return self.chain(),
+            text => text.with_context(|| first.clone())?,
+        };
         serde_json::from_slice(&text).context(first)
     }
 

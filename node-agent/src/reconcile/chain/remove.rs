@@ -29,6 +29,7 @@ use crate::status::Event;
 /// How long a runtime may go on starting the old chain. cri-dockerd reads the folder every 5 s.
 const RELOAD: Duration = Duration::from_secs(1);
 const CRI_DOCKERD_RELOAD: Duration = Duration::from_secs(6);
+const NEXT_TRY: Duration = Duration::from_millis(300);
 /// Longer than an ADD waits by default.
 const RUNNING_CALLS: Duration = Duration::from_secs(12);
 const MAX_PODS_NAMED: usize = 10;
@@ -43,7 +44,7 @@ pub fn everything(
         pass.finding(obstacle);
         return Ok(());
     }
-    if !pods::hand_back(pass, folders)? {
+    if !patiently(pass, folders, pods::hand_back)? {
         return Ok(());
     }
     if let Some(obstacle) = missing_portmap(folders, &Folder::read(&folders.conf)?) {
@@ -59,7 +60,8 @@ pub fn everything(
             "take berth's entry out of it, then uninstall again",
         ));
     }
-    if folder.active().is_some_and(|now| now.berth().is_some()) || !pods::remove_all(pass, folders)?
+    if folder.active().is_some_and(|now| now.berth().is_some())
+        || !patiently(pass, folders, pods::remove_all)?
     {
         return Ok(());
     }
@@ -71,6 +73,24 @@ pub fn everything(
         pass.event(Event::normal("BinaryRemoved", removed));
     }
     empty_state_folder()
+}
+
+/// Runs a step of the pods' side. A pod that is going away as the step reaches it makes it fail, so
+/// only a failure that lasts is reported.
+fn patiently(
+    pass: &mut Pass<'_>,
+    folders: &Folders,
+    step: fn(&mut Pass<'_>, &Folders) -> anyhow::Result<bool>,
+) -> anyhow::Result<bool> {
+    let earlier = pass.report.findings.len();
+    for _ in 1..ROUNDS {
+        if let Ok(true) = step(pass, folders) {
+            return Ok(true);
+        }
+        pass.report.findings.truncate(earlier);
+        std::thread::sleep(NEXT_TRY);
+    }
+    step(pass, folders)
 }
 
 fn remains(path: &Path, evidence: impl Into<String>, remedy: &str) -> Finding {

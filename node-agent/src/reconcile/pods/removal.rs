@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashSet};
 use std::ffi::OsStr;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::Context;
 use berth_conflist::chain::{Active, Folder, PORTMAP};
@@ -27,6 +28,9 @@ use crate::reconcile::Pass;
 
 /// Every portmap speaks it.
 const VERSION: Version = Version::V0_3_1;
+const ROUNDS: usize = 4;
+/// From portmap's DEL to the end of the primary's.
+const TEARDOWN: Duration = Duration::from_secs(1);
 
 /// Has portmap map each live pod's ports, while berth's rules stay. False if one cannot be.
 pub fn hand_back(pass: &mut Pass<'_>, folders: &Folders) -> anyhow::Result<bool> {
@@ -37,8 +41,17 @@ pub fn hand_back(pass: &mut Pass<'_>, folders: &Folders) -> anyhow::Result<bool>
 /// True if a second look finds nothing left.
 pub fn remove_all(pass: &mut Pass<'_>, folders: &Folders) -> anyhow::Result<bool> {
     let (mut roster, mut kernel) = (Roster::new(), Kernel::open()?);
-    if !hand_back_all(&mut roster, &mut kernel, folders, pass)? {
-        return Ok(false);
+    // A DEL no longer reaches berth, so portmap may be given a pod whose DEL has just passed it.
+    // The pause lets that pod go, and the next round collects its rules.
+    for _ in 0..ROUNDS {
+        let earlier = pass.report.events.len();
+        if !hand_back_all(&mut roster, &mut kernel, folders, pass)? {
+            return Ok(false);
+        }
+        if pass.report.events.len() == earlier {
+            break;
+        }
+        std::thread::sleep(TEARDOWN);
     }
     if roster.is_empty() && !hostport::is_present(&mut kernel)? {
         return Ok(true);

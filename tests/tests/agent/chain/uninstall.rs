@@ -122,6 +122,66 @@ fn it_can_be_killed_at_any_point_and_run_again() {
 }
 
 #[test]
+fn pods_that_come_and_go_meanwhile_keep_their_ports_and_leave_no_rule() {
+    isolated(|| {
+        let installed = Installed::new(|| {});
+        let node = &installed.node;
+        let (mut running, mut stopped, mut port) = (Vec::new(), Vec::new(), 9000);
+        let churn = || {
+            port += 1;
+            let spec = node.pod(&format!("pod{port}")).ports([tcp(port)]);
+            running.push((port, Runtime::default().run(spec)));
+            if running.len() > 3 {
+                let (_, oldest) = running.remove(0);
+                // portmap's DEL can fail beside its ADD for the same pod; a kubelet tries again.
+                eventually(|| {
+                    let calls = oldest.calls("DEL", &active()?);
+                    ensure!(calls.into_iter().all(|call| call.run().success()));
+                    Ok(())
+                });
+                oldest.unplug();
+                fs::remove_file(oldest.cache_file()).unwrap();
+                stopped.push(oldest.id.clone());
+            }
+        };
+        meanwhile(churn, || {
+            eventually(|| {
+                ensure!(files::names(files::CACHE_DIR).len() > 6, "too few pods yet");
+                Ok(())
+            });
+            agent::run(&["uninstall"]).text()
+        });
+        for (port, pod) in &running {
+            node.client.expect(pod, NODE, *port);
+        }
+        let rules = node.run("iptables-save");
+        assert!(!stopped.iter().any(|id| rules.contains(id)), "{rules}");
+        installed.expect_handed_back();
+    });
+}
+
+#[test]
+fn ports_that_the_primarys_chain_cannot_map_stop_the_removal() {
+    isolated(|| {
+        let node = Node::boot();
+        sample("bridge");
+        agent::configure(&json!({"hostPorts": true}));
+        agent::run(&["install"]).text();
+        let web = Runtime::default().run(node.pod("web").ports([tcp(8080)]));
+        let outcome = agent::run(&["uninstall"]);
+        assert!(
+            !outcome.success() && outcome.stdout.contains("default/web"),
+            "{outcome}"
+        );
+        node.client.expect(&web, NODE, 8080);
+
+        web.stop();
+        agent::run(&["uninstall"]).text();
+        chains("bridge").unwrap();
+    });
+}
+
+#[test]
 fn without_portmap_berth_stays_and_names_the_pods() {
     isolated(|| {
         let installed = Installed::new(|| {});
