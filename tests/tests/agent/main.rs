@@ -3,6 +3,7 @@
 mod chain;
 mod doctor;
 mod firewall;
+mod formats;
 mod model;
 mod pods;
 mod source;
