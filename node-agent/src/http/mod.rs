@@ -45,7 +45,11 @@ async fn healthz(State(channels): State<Channels>) -> impl IntoResponse {
 /// `?rollout` asks about the agent in its mode, in which the node may never be ready.
 async fn readyz(State(channels): State<Channels>, RawQuery(query): RawQuery) -> impl IntoResponse {
     current(&channels).map(|status| {
-        if status.ready || (query.as_deref() == Some("rollout") && status.is_settled()) {
+        let good = match query.as_deref() {
+            Some("rollout") => status.is_settled(),
+            _ => status.ready,
+        };
+        if good {
             return (StatusCode::OK, "ok\n".to_owned());
         }
         let lines = status.reasons.iter().map(|reason| printable(reason) + "\n");

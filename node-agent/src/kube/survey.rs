@@ -270,12 +270,16 @@ impl Member {
         let verdict = Verdict::Reported(report.state);
         if report.boot_id != self.boot_id {
             unknown("the agent's last report is from another boot")
+        } else if report.state == State::AgentStopped && !agent.terminating {
+            unknown("the new agent has not reported yet")
         } else if labelled.is_some_and(|mode| mode != report.mode) {
             unknown(&format!(
                 "the agent has not yet followed the label {MODE_LABEL}"
             ))
         } else if verdict.is_good() && !agent.ready {
-            unknown("the agent does not pass its readiness probe: it has just started, or hangs")
+            unknown(
+                "the agent does not pass its readiness probe: it is starting, hangs, or has never reached the API server",
+            )
         } else {
             (verdict, report.reasons)
         }

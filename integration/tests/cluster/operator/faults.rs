@@ -2,7 +2,6 @@
 
 use std::fs;
 
-use anyhow::ensure;
 use berth_integration::SLOW;
 use berth_tests::isolate::repository;
 use berth_tests::{Kind, LOCALHOST, isolated_for};
@@ -12,7 +11,7 @@ use super::*;
 #[test]
 fn failing_nodes_are_named() {
     isolated_for(SLOW * 6, || {
-        let mut cluster = Kubernetes::start(Kind::Canal, 2);
+        let mut cluster = Kubernetes::start(Kind::CalicoVxlan, 2);
         cluster.import_berth();
         start_webs(&cluster);
         gitops_installs_and_removes(&cluster);
@@ -67,15 +66,13 @@ fn a_denied_write_names_the_value(cluster: &Kubernetes, worker: &Worker) {
         .exec(&format!("mount --bind --read-only {BIN_DIR} {BIN_DIR}"))
         .text();
     cluster.install_berth("");
-    soon(|| {
-        let reasons = expect_state(cluster, &worker.name, "NotReady");
-        ensure!(
-            reasons.contains(BIN_DIR) && reasons.contains("hostPaths.cniBin"),
-            "{reasons}"
-        );
-        Ok(())
-    });
-    assert_eq!(files::names(worker.file(CONF_DIR)), ["10-canal.conflist"]);
+    expect_reason(
+        cluster,
+        &worker.name,
+        "NotReady",
+        &[BIN_DIR, "hostPaths.cniBin"],
+    );
+    assert_eq!(files::names(worker.file(CONF_DIR)), ["10-calico.conflist"]);
     worker.exec(&format!("umount {BIN_DIR}")).text();
     cluster.api.kubectl(&format!(
         "delete pod -n {NAMESPACE} {}",
@@ -94,7 +91,7 @@ fn a_pod_beyond_repair_says_so(cluster: &Kubernetes, worker: &Worker) {
         .to_owned();
     worker.ip(&format!("link del {veth}"));
     expect_described(cluster, "pod cut-off", &["Warning", "berth-agent", &veth]);
-    assert!(expect_state(cluster, &worker.name, "Degraded").contains("cut-off"));
+    expect_reason(cluster, &worker.name, "Degraded", &["cut-off"]);
     cluster.api.kubectl("delete pod cut-off");
     expect_state(cluster, &worker.name, "Ready");
 }
@@ -102,7 +99,7 @@ fn a_pod_beyond_repair_says_so(cluster: &Kubernetes, worker: &Worker) {
 fn a_hung_agent_is_not_believed(cluster: &Kubernetes, worker: &Worker) {
     scenario("a hung agent");
     signal_agent(worker, "STOP");
-    assert!(expect_state(cluster, &worker.name, "Unknown").contains("readiness probe"));
+    expect_reason(cluster, &worker.name, "Unknown", &["readiness probe"]);
     signal_agent(worker, "CONT");
     expect_state(cluster, &worker.name, "Ready");
 }
@@ -111,7 +108,7 @@ fn a_failed_hand_back_stops_helm(cluster: &Kubernetes, worker: &Worker) {
     scenario("helm uninstall, on a node without portmap");
     let portmap = worker.file(BIN_DIR).join("portmap");
     let aside = portmap.with_extension("aside");
-    cluster.install_berth("--set uninstall.timeout=8s");
+    cluster.install_berth("--set uninstall.timeoutSeconds=8");
     fs::rename(&portmap, &aside).unwrap();
     under_traffic(cluster, &cluster.workers, &|| {
         let helm = cluster
@@ -122,13 +119,10 @@ fn a_failed_hand_back_stops_helm(cluster: &Kubernetes, worker: &Worker) {
             !helm.success() && helm.to_string().contains(&named),
             "{helm}"
         );
-        soon(|| {
-            let reasons = expect_state(cluster, &worker.name, "Removing");
-            ensure!(reasons.contains("portmap"), "{reasons}");
-            Ok(())
-        });
+        expect_reason(cluster, &worker.name, "Removing", &["portmap"]);
 
         fs::rename(&aside, &portmap).unwrap();
+        cluster.api.helm("rollback berth --namespace kube-system");
         cluster.api.kubectl("label nodes --all berth.cni/mode-");
         for worker in &cluster.workers {
             expect_state(cluster, &worker.name, "Ready");
@@ -143,11 +137,7 @@ fn an_earlier_boot_is_not_believed(cluster: &mut Kubernetes) {
     let worker = &cluster.workers[1];
     worker.serve(LOCALHOST, 19780);
     cluster.bring_up(worker);
-    soon(|| {
-        let reasons = expect_state(cluster, &worker.name, "AgentDead");
-        ensure!(reasons.contains("cannot listen"), "{reasons}");
-        Ok(())
-    });
+    expect_reason(cluster, &worker.name, "AgentDead", &["cannot listen"]);
     assert_ne!(sources(cluster, worker).unwrap()["bootId"], boot_id(worker));
     soon(|| web_answers(cluster, worker));
 
@@ -170,6 +160,11 @@ fn an_earlier_boot_is_not_believed(cluster: &mut Kubernetes) {
 
 fn force_goes_past_a_node_that_is_down(cluster: &mut Kubernetes) {
     scenario("uninstall --cluster, with a node down");
+    let misdirected = berth_agent(cluster, "uninstall --cluster --namespace default");
+    assert!(
+        misdirected.stderr.contains("check --namespace"),
+        "{misdirected}"
+    );
     cluster.workers[1].halt();
     let (cluster, live) = (&*cluster, &cluster.workers[..1]);
     expect_state(cluster, "n2", "NodeDown");

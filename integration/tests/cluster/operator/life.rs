@@ -1,6 +1,5 @@
 //! From a trial on one node to `helm uninstall`, on a cluster that enforces Pod Security.
 
-use anyhow::ensure;
 use berth_integration::{Kubernetes, Replayed, SLOW};
 use berth_tests::files::{self, CONF_DIR};
 use berth_tests::{Kind, isolated_for};
@@ -29,6 +28,7 @@ fn from_trial_to_uninstall() {
             manages_one_node(cluster, n1, n2);
             upgrades_to_manage_all(cluster);
         });
+        the_images_programs_run(cluster, n1);
         access::is_confined(cluster, n1, n2, TAINT);
         signals::an_idle_agent_writes_nothing(cluster);
         signals::follows_the_targets_pod(cluster, n1, n2);
@@ -37,12 +37,14 @@ fn from_trial_to_uninstall() {
         signals::an_outage_of_the_primary_shows(cluster, n1, TAINT);
         signals::repairs_show_on_the_pod(cluster, n2);
         signals::an_outage_of_the_api_stops_nothing(cluster, n1);
+        signals::a_new_agent_waits_for_its_mode(cluster, n2);
 
         scenario("helm uninstall");
         under_traffic(cluster, &cluster.workers, &|| {
             cluster.api.helm("uninstall berth --namespace kube-system");
             expect_no_trace(cluster, &cluster.workers);
         });
+        ports::are_still_shared(cluster);
     });
 }
 
@@ -134,11 +136,7 @@ fn manages_one_node(cluster: &Kubernetes, chosen: &Worker, other: &Worker) {
         &format!("pod {}", web_name(chosen)),
         &["Adopted", "berth-agent"],
     );
-    soon(|| {
-        let reasons = expect_state(cluster, &other.name, "Observing");
-        ensure!(reasons.contains("mange"), "{reasons}");
-        Ok(())
-    });
+    expect_reason(cluster, &other.name, "Observing", &["mange"]);
     assert_eq!(files::names(other.file(CONF_DIR)), ["10-flannel.conflist"]);
     assert_eq!(
         files::names(chosen.file(CONF_DIR)),
@@ -159,9 +157,27 @@ fn upgrades_to_manage_all(cluster: &Kubernetes) {
     cluster.api.kubectl("label nodes --all berth.cni/mode-");
     for worker in &cluster.workers {
         // The target has no pod yet.
-        let reasons = expect_state(cluster, &worker.name, "Degraded");
-        assert!(reasons.contains("gateway"), "{reasons}");
+        expect_reason(cluster, &worker.name, "Degraded", &["gateway"]);
         assert_eq!(condition(cluster, worker).unwrap()["status"], "True");
         expect_described(cluster, &format!("pod {}", web_name(worker)), &["Adopted"]);
+    }
+}
+
+fn the_images_programs_run(cluster: &Kubernetes, worker: &Worker) {
+    scenario("the programs in the image");
+    let pod = agent_pod(cluster, worker);
+    for (line, printed) in [
+        ("berth-agent status --output json", "01-berth.conflist"),
+        ("nft list tables", "inet berth"),
+        ("iptables-nft-save", "-j MASQUERADE"),
+        (
+            "ip6tables-legacy --match multiport --help",
+            "--destination-ports",
+        ),
+    ] {
+        let outcome = cluster
+            .api
+            .try_run(&format!("kubectl exec -n {NAMESPACE} {pod} -- {line}"), "");
+        assert!(outcome.stdout.contains(printed), "{line}: {outcome}");
     }
 }

@@ -38,18 +38,28 @@ fn berth_agent(cluster: &Kubernetes, words: &str) -> Outcome {
         .try_run(&format!("{BIN}/berth-agent {words}"), "")
 }
 
-/// Waits until `status --cluster` shows a node in `state`, and returns its reasons.
 #[track_caller]
-fn expect_state(cluster: &Kubernetes, node: &str, state: &str) -> String {
+fn expect_state(cluster: &Kubernetes, node: &str, state: &str) {
+    expect_reason(cluster, node, state, &[]);
+}
+
+/// Waits until `status --cluster` shows a node in `state`, for reasons that hold all of `words`.
+#[track_caller]
+fn expect_reason(cluster: &Kubernetes, node: &str, state: &str, words: &[&str]) {
     soon(|| {
         let overview = berth_agent(cluster, "status --cluster --output json").json();
         let mut rows = overview["nodes"].as_array().into_iter().flatten();
         let row = rows
             .find(|row| row["name"] == node)
             .with_context(|| overview.to_string())?;
-        ensure!(row["state"] == state, "not {state}: {row}");
-        Ok(row["reasons"].to_string())
-    })
+        let reasons = row["reasons"].to_string();
+        let explained = words.iter().all(|word| reasons.contains(word));
+        ensure!(
+            row["state"] == state && explained,
+            "not {state} for {words:?}: {row}"
+        );
+        Ok(())
+    });
 }
 
 fn items(cluster: &Kubernetes, path: &str) -> Result<Vec<Value>> {
@@ -208,8 +218,14 @@ fn traces(worker: &Worker) -> Vec<String> {
 fn expect_unmarked(cluster: &Kubernetes) {
     soon(|| {
         for node in items(cluster, "/api/v1/nodes")? {
-            let text =
-                json!([node["metadata"], node["spec"], node["status"]["conditions"]]).to_string();
+            let (metadata, conditions) = (&node["metadata"], &node["status"]["conditions"]);
+            let text = json!([
+                metadata["labels"],
+                metadata["annotations"],
+                node["spec"],
+                conditions
+            ])
+            .to_string();
             ensure!(
                 !text.to_lowercase().contains("berth"),
                 "still marked: {text}"

@@ -5,40 +5,51 @@ use berth_tests::{POD_PORT, Proto};
 
 use super::*;
 
+const SHARED_PORT: u16 = 54323;
+
+/// Each pod's name, hostIP and protocol.
+fn claims(worker: &Worker) -> [(String, &str, Proto); 3] {
+    [
+        ("a", "127.0.0.1", Proto::Tcp),
+        ("b", worker.address(), Proto::Tcp),
+        ("c", worker.address(), Proto::Udp),
+    ]
+    .map(|(name, address, proto)| (format!("{name}-{}", worker.name), address, proto))
+}
+
 /// The conformance rule: pods may share a hostPort if the hostIP or the protocol differs.
 pub fn share_a_number(cluster: &Kubernetes) {
     scenario("one hostPort, three pods");
-    const PORT: u16 = 54323;
     in_parallel(&cluster.workers, |worker| {
-        let claims = [
-            ("a", "127.0.0.1", Proto::Tcp),
-            ("b", worker.address(), Proto::Tcp),
-            ("c", worker.address(), Proto::Udp),
-        ]
-        .map(|(name, address, proto)| (format!("{name}-{}", worker.name), address, proto));
-        for (name, address, proto) in &claims {
-            let mut pod = pod(&Workload::named(name), worker);
+        for (name, address, proto) in claims(worker) {
+            let mut pod = pod(&Workload::named(&name), worker);
             pod["spec"]["containers"][0]["ports"] = json!([{
-                "containerPort": POD_PORT, "hostPort": PORT, "hostIP": address, "protocol": proto.name().to_uppercase(),
+                "containerPort": POD_PORT, "hostPort": SHARED_PORT,
+                "hostIP": address, "protocol": proto.name().to_uppercase(),
             }]);
             cluster.api.apply(&pod);
         }
-        for (name, ..) in &claims {
-            cluster.pod_address(name);
-        }
-        for (name, address, proto) in &claims {
-            soon(|| {
-                let answer = worker.ask(*proto, address, PORT)?;
-                ensure!(answer.who == *name, "{} answered for {name}", answer.who);
-                Ok(())
-            });
-        }
+    });
+    are_still_shared(cluster);
+    for worker in &cluster.workers {
         assert!(
             worker
                 .run("nft list table inet berth")
-                .contains(&PORT.to_string())
+                .contains(&SHARED_PORT.to_string())
         );
-    });
+    }
+}
+
+pub fn are_still_shared(cluster: &Kubernetes) {
+    for worker in &cluster.workers {
+        for (name, address, proto) in claims(worker) {
+            soon(|| {
+                let answer = worker.ask(proto, address, SHARED_PORT)?;
+                ensure!(answer.who == name, "{} answered for {name}", answer.who);
+                Ok(())
+            });
+        }
+    }
 }
 
 pub fn yield_to_a_service(cluster: &Kubernetes) {

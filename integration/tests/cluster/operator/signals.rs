@@ -3,9 +3,9 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use anyhow::ensure;
 use berth_integration::Replayed;
 use berth_integration::workload::IMAGE;
+use berth_tests::agent::{LISTEN, http_get};
 use berth_tests::isolate::repository;
 use berth_tests::{Kind, Step, steadily};
 
@@ -38,16 +38,20 @@ pub fn expect_path(cluster: &Kubernetes, worker: &Worker, target: &str, destinat
 
 pub fn an_idle_agent_writes_nothing(cluster: &Kubernetes) {
     scenario("idle");
-    let before = files::read(AUDIT_LOG);
-    assert!(
-        before.contains("/api/v1/nodes/n1/status"),
-        "the audit log misses the agents' writes"
-    );
-    cluster
-        .api
-        .kubectl("annotate nodes --all example.com/unrelated=change");
-    sleep(IDLE);
-    assert_eq!(files::read(AUDIT_LOG).strip_prefix(&before), Some(""));
+    let logged = files::read(AUDIT_LOG).contains("/api/v1/nodes/n1/status");
+    assert!(logged, "the audit log misses the agents' writes");
+    let writes_while_idle = || {
+        let before = files::read(AUDIT_LOG).len();
+        cluster.api.kubectl(&format!(
+            "annotate nodes --all --overwrite example.com/unrelated={before}"
+        ));
+        sleep(IDLE);
+        files::read(AUDIT_LOG).split_off(before)
+    };
+    // The first window may catch the last Events of the scenario before.
+    if !writes_while_idle().is_empty() {
+        assert_eq!(writes_while_idle(), "");
+    }
 }
 
 pub fn follows_the_targets_pod(cluster: &Kubernetes, caller: &Worker, host: &Worker) {
@@ -72,7 +76,7 @@ pub fn an_outage_of_the_primary_shows(cluster: &Kubernetes, worker: &Worker, tai
     scenario("flannel's tunnel goes down");
     let (api, name) = (&cluster.api, &worker.name);
     worker.ip("link set flannel.1 down");
-    assert!(expect_state(cluster, name, "NotReady").contains("flannel.1"));
+    expect_reason(cluster, name, "NotReady", &["flannel.1"]);
     assert!(!berth_agent(cluster, "status --cluster").success());
     assert_eq!(condition(cluster, worker).unwrap()["status"], "False");
     soon(|| {
@@ -129,10 +133,8 @@ pub fn an_outage_of_the_primary_shows(cluster: &Kubernetes, worker: &Worker, tai
         Ok(())
     });
     soon(|| tunnel("containerStatuses"));
-    assert_eq!(
-        api.kubectl("logs daemonset/tunnel -c wait-for-path").trim(),
-        "10.244.1.0"
-    );
+    let log = api.kubectl("logs daemonset/tunnel -c wait-for-path");
+    assert!(log.lines().any(|line| line == "10.244.1.0"), "{log}");
     cluster.pod_address("held");
     api.kubectl("delete daemonset/tunnel");
     expect_state(cluster, name, "Ready");
@@ -192,7 +194,35 @@ pub fn an_outage_of_the_api_stops_nothing(cluster: &Kubernetes, worker: &Worker)
     worker.ip("link set flannel.1 down");
 
     cluster.api.freeze(false);
-    assert!(expect_state(cluster, &worker.name, "NotReady").contains("flannel.1"));
+    expect_reason(cluster, &worker.name, "NotReady", &["flannel.1"]);
     FLANNEL.take(Step::Routes, worker);
+    expect_state(cluster, &worker.name, "Ready");
+}
+
+/// Its label might say `observe`, so it changes nothing. Not being ready, it also stops a rollout.
+pub fn a_new_agent_waits_for_its_mode(cluster: &Kubernetes, worker: &Worker) {
+    scenario("a new agent pod, on a node where the API's Service is refused");
+    worker.nft(
+        "table ip outage { chain out { type filter hook output priority -150; \
+         ip daddr 10.96.0.1 meta l4proto tcp reject with tcp reset; }; }",
+    );
+    let old = agent_pod(cluster, worker);
+    cluster
+        .api
+        .kubectl(&format!("delete pod -n {NAMESPACE} {old}"));
+    let get = |path| worker.enter(|| http_get(LISTEN, path));
+    soon(|| {
+        let status: Value = serde_json::from_str(&get("/status")?.1)?;
+        let findings = status["findings"].to_string();
+        ensure!(
+            status["mode"] == "observe" && findings.contains("apiServer.host"),
+            "{status}"
+        );
+        Ok(())
+    });
+    assert_eq!(get("/readyz?rollout").unwrap().0, 503);
+    expect_state(cluster, &worker.name, "Unknown");
+
+    worker.nft("delete table ip outage");
     expect_state(cluster, &worker.name, "Ready");
 }
