@@ -26,7 +26,7 @@ if [ -z "$base" ]; then
 fi
 
 install -D -m 755 -t "$work/context/bin" "$binaries/berth" "$binaries/berth-agent"
-cp "$here/collect.sh" "$work/context/"
+cp "$here/collect.sh" "$here/../../LICENSE" "$work/context/"
 builder build --quiet --isolation chroot --timestamp "${SOURCE_DATE_EPOCH:-0}" --build-arg "BASE=$base" \
     --file "$here/Containerfile" --tag "$image" "$work/context" >/dev/null
 builder push --quiet --disable-compression "$image" "oci-archive:$work/image.tar:$image"
