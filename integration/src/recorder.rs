@@ -91,7 +91,11 @@ pub fn health(kind: Kind, machine: &Machine) -> Result<String> {
         "calico" => ("Felix", "127.0.0.1:9099", "/readiness"),
         _ => ("flanneld", "127.0.0.1:8081", "/readyz"),
     };
-    let (code, _) = machine.enter(|| http_get(address, path))?;
+    let code = match machine.enter(|| http_get(address, path))? {
+        // flanneld has had `/readyz` since v0.28.9.
+        (404, _) => machine.enter(|| http_get(address, "/healthz"))?.0,
+        (code, _) => code,
+    };
     ensure!(code / 100 == 2, "{daemon} is not ready");
     Ok(format!("{daemon} reports ready"))
 }

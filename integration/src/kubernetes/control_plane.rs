@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use super::{KUBECONFIG, PROGRAMS, SERVICE_CIDR};
 use crate::SLOW;
-use crate::machine::print_log_end;
+use crate::machine::report_log;
 use crate::machine::root::uuid;
 
 /// The API server makes its own certificate here, and signs service accounts with the same key.
@@ -169,7 +169,7 @@ impl Drop for ControlPlane {
                 .get_mut()
                 .unwrap_or_else(PoisonError::into_inner)
             {
-                print_log_end(name, daemon);
+                report_log(name, &daemon.log());
             }
         }
     }

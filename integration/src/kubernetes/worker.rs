@@ -74,7 +74,8 @@ impl Worker {
             "authentication": {"anonymous": {"enabled": true}, "webhook": {"enabled": false}},
             "authorization": {"mode": "AlwaysAllow"},
             "cgroupDriver": "cgroupfs", "failCgroupV1": false, "failSwapOn": false,
-            "oomScoreAdj": 0, "resolvConf": "", "nodeStatusUpdateFrequency": "2s",
+            "oomScoreAdj": 0, "resolvConf": "",
+            "nodeStatusUpdateFrequency": "2s", "nodeStatusReportFrequency": "5m",
             "localStorageCapacityIsolation": false, "imageGCHighThresholdPercent": 100,
             "evictionHard": {"memory.available": "10Mi"},
         });

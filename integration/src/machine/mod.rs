@@ -12,9 +12,10 @@ pub(crate) mod root;
 
 use std::collections::BTreeMap;
 use std::ops::Deref;
+use std::path::Path;
 use std::process::Command;
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::{fs, thread};
+use std::{env, fs, thread};
 
 use berth_tests::isolate::PATH;
 use berth_tests::{Host, Outcome, ROUTER, Running, Site, eventually};
@@ -217,18 +218,31 @@ impl Drop for Machine {
     fn drop(&mut self) {
         if thread::panicking() && self.boot.is_some() {
             for (name, daemon) in self.daemons().iter() {
-                print_log_end(&format!("{name} on {}", self.name), daemon);
+                report_log(&format!("{}-{name}", self.name), &daemon.log());
+            }
+            for (name, words) in [
+                ("rules", &["nft", "list", "ruleset"][..]),
+                ("routes", &["ip", "route"]),
+            ] {
+                report_log(
+                    &format!("{}-{name}", self.name),
+                    &self.try_run(words, "").stdout,
+                );
             }
         }
         self.halt();
     }
 }
 
-pub(crate) fn print_log_end(title: &str, daemon: &Running) {
-    let log = daemon.log();
+/// Prints the end of a log, and keeps all of it if `BERTH_LOGS` names a folder.
+pub(crate) fn report_log(title: &str, log: &str) {
+    if let Some(folder) = env::var_os("BERTH_LOGS") {
+        // Failing here would hide the failure that is being reported.
+        let _ = fs::write(Path::new(&folder).join(title), log);
+    }
     let lines: Vec<_> = log.lines().collect();
     eprintln!("--- {title} ---");
-    for line in &lines[lines.len().saturating_sub(20)..] {
-        eprintln!("{line:.400}");
+    for line in &lines[lines.len().saturating_sub(10)..] {
+        eprintln!("{line:.300}");
     }
 }

@@ -30,11 +30,12 @@ const SV: &str = "#!/bin/sh\nkill -HUP $(cat /run/$2.pid)\n";
 /// Nothing may look beyond the lab: no usage reports, and no cloud or metadata service.
 const CALICO_OFFLINE: &str =
     "FELIX_USAGEREPORTINGENABLED=false FELIX_AWSSRCDSTCHECK=DoNothing FELIX_METADATAADDR=None";
-/// Felix may have been built without its BPF programs.
+/// Felix may have been built without its BPF programs. It would guess the iptables backend from
+/// kubelet's rules, but here it can start before kubelet.
 const CALICO_COMMON: &str = "DATASTORE_TYPE=kubernetes FELIX_DATASTORETYPE=kubernetes
     WAIT_FOR_DATASTORE=true CALICO_MANAGE_CNI=false FELIX_XDPENABLED=false FELIX_IPV6SUPPORT=false
     FELIX_HEALTHENABLED=true FELIX_DEFAULTENDPOINTTOHOSTACTION=ACCEPT FELIX_LOGFILEPATH=None
-    FELIX_LOGSEVERITYSYS=None";
+    FELIX_LOGSEVERITYSYS=None FELIX_IPTABLESBACKEND=NFT";
 /// Felix rereads its rules and routes often, so that a quarrel with berth shows within a test.
 const CALICO_RESYNC: &str =
     "FELIX_IPTABLESREFRESHINTERVAL=5 FELIX_NFTABLESREFRESHINTERVAL=5 FELIX_ROUTEREFRESHINTERVAL=5";
