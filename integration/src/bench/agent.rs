@@ -89,7 +89,7 @@ fn churn(node: &Cluster, agent: &Agent, size: &Size, report: &mut Report) {
     let periodic = (started.elapsed().as_secs_f64() / 10.0).ceil();
     let label = format!("{CHURN} foreign rule changes:");
     report.limit(
-        &format!("{label} looks at the ruleset"),
+        &format!("{label} passes over the pods"),
         passes() - passes_before,
         "",
         Some(periodic),

@@ -86,7 +86,7 @@ pub fn source(node: &Cluster, size: &Size, report: &mut Report) {
         forget_records();
         let agent = Agent::start();
         eventually(|| {
-            let path = agent.status()?["paths"][0].take();
+            let path = agent.status()?["paths"][0].clone();
             ensure!(
                 path["ready"] == false && path["source"] == Value::Null,
                 "{path}"

@@ -84,6 +84,8 @@ fn birds_routes_over_tunl0_do_not_open_the_gate_in_vm() {
             command.args(["-f", "-c", &conf, "-s", &format!("{conf}.ctl")]);
             host.enter(|| Running::start(&mut command, ""))
         };
+        // Calico routes each pod past its block's blackhole.
+        node.peer.ip(&format!("route add {TARGET} dev to-target"));
         let _daemons = [bird(&node, 0, NODE, PEER), bird(&node.peer, 1, PEER, NODE)];
         eventually(|| {
             let routes = [node.route_to(TARGET), node.peer.route_to("10.244.0.1")];
