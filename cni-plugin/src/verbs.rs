@@ -49,12 +49,15 @@ pub fn run(config: Result<Config, Error>, version: Version) -> Result<Option<Val
 fn add(config: &Config) -> Result<Value, Error> {
     let version = config.version()?;
     let (entry, mut record) = config.attachment()?;
-    on_node(|node| {
+    if !record.mappings.is_empty() && record.claim().ports().next().is_none() {
+        warn("no hostPort is mapped: the pod has no address in the family of any");
+    }
+    let routes = on_node(|node| {
         gate::wait(&entry.gate, &mut node.kernel.routes, Path::new(STATE_DIR))?;
-        Ok(node.attach(&mut record)?)
+        Ok(node.attach(&mut record, entry.by_agent)?)
     })?;
     let mut result = config.previous_result()?.clone();
-    result::extend(&mut result, version, &record.routes);
+    result::extend(&mut result, version, &routes);
     Ok(result)
 }
 
@@ -79,8 +82,9 @@ fn delete(config: Option<Config>) -> Result<(), Error> {
             .as_deref()
             .map(|path| (path, target.ifname.as_str()));
         let record = on_node(|node| Ok(node.detach(&owner, netns)?))?;
-        if record.map_or(netns.is_some(), |record| record.portmap_ran)
-            && let Some(config) = config
+        if record.map_or(netns.is_some(), |record| {
+            record.portmap_ran || record.mappings.is_empty()
+        }) && let Some(config) = config
         {
             delete_with_portmap(config);
         }
@@ -97,8 +101,8 @@ fn delete(config: Option<Config>) -> Result<(), Error> {
 
 /// containerd deletes with today's chain, so a pod that started under portmap comes here.
 fn delete_with_portmap(mut config: Config) {
-    let has_ports = config.mappings().is_ok_and(|mappings| !mappings.is_empty());
-    if !has_ports || env::var_os(invoke::NESTED).is_some() {
+    let mappings = config.mappings().map_or(0, |mappings| mappings.len());
+    if mappings == 0 || env::var_os(invoke::NESTED).is_some() {
         return;
     }
     let folders = env::var_os("CNI_PATH").unwrap_or_default();
@@ -108,7 +112,7 @@ fn delete_with_portmap(mut config: Config) {
         .find(|path| path.is_file())
     {
         config.0["type"] = chain::PORTMAP.into();
-        if let Err(error) = invoke::plugin(&portmap, &[], &config.0) {
+        if let Err(error) = invoke::plugin(&portmap, &[], &config.0, mappings) {
             warn(format_args!("{}: {error}", portmap.display()));
         }
     }

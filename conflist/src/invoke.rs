@@ -15,20 +15,27 @@ pub const NESTED: &str = "BERTH_NESTED";
 
 /// portmap waits for the iptables lock without a limit of its own.
 const PATIENCE: Duration = Duration::from_secs(20);
+/// portmap starts iptables several times for each mapping.
+const PATIENCE_PER_MAPPING: Duration = Duration::from_millis(100);
 const MAX_OUTPUT_BYTES: u64 = 1 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("it cannot be run: {0}")]
     Start(#[from] io::Error),
-    #[error("it did not finish in {} s", PATIENCE.as_secs())]
-    Stuck,
+    #[error("it did not finish in {} s", .0.as_secs())]
+    Stuck(Duration),
     #[error("it failed: {0}")]
     Refused(String),
 }
 
 /// `variables` are added to this process's own.
-pub fn plugin(binary: &Path, variables: &[(&str, &OsStr)], config: &Value) -> Result<(), Error> {
+pub fn plugin(
+    binary: &Path,
+    variables: &[(&str, &OsStr)],
+    config: &Value,
+    mappings: usize,
+) -> Result<(), Error> {
     let mut command = Command::new(binary);
     command.envs(variables.iter().copied()).env(NESTED, "1");
     let mut child = command
@@ -51,10 +58,11 @@ pub fn plugin(binary: &Path, variables: &[(&str, &OsStr)], config: &Value) -> Re
         }
         sender.send(output)
     })?;
-    let Ok(output) = receiver.recv_timeout(PATIENCE) else {
+    let patience = PATIENCE + PATIENCE_PER_MAPPING * mappings as u32;
+    let Ok(output) = receiver.recv_timeout(patience) else {
         child.kill()?;
         child.wait()?;
-        return Err(Error::Stuck);
+        return Err(Error::Stuck(patience));
     };
     let status = child.wait()?;
     if status.success() {

@@ -1,7 +1,7 @@
 //! A pod's network namespace: finding it, entering it, and telling whether it lives.
 
 use std::cell::OnceCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::io::ErrorKind;
 use std::net::IpAddr;
@@ -113,6 +113,15 @@ impl Sandbox {
     }
 }
 
+fn netns_files() -> impl Iterator<Item = PathBuf> {
+    let entries = NETNS_FOLDERS
+        .iter()
+        .flat_map(fs::read_dir)
+        .flatten()
+        .flatten();
+    entries.map(|entry| entry.path())
+}
+
 /// gVisor moves a pod's addresses into its own stack, and reads the link through such a socket.
 fn has_packet_socket(netns: &Path, link: u32) -> bool {
     const LINK_COLUMN: usize = 4;
@@ -131,6 +140,8 @@ pub struct Census {
     holders: HashMap<IpAddr, Vec<String>>,
     /// Namespace files by id, found on first need.
     files: OnceCell<HashMap<i32, PathBuf>>,
+    /// The addresses in those namespaces, likewise.
+    mounted: OnceCell<HashSet<IpAddr>>,
 }
 
 impl Census {
@@ -177,6 +188,19 @@ impl Census {
         self.holders.contains_key(&address)
     }
 
+    /// Whether a pod that no host link leads to, such as macvlan's, has this address.
+    pub fn is_in_use_elsewhere(&self, address: IpAddr) -> bool {
+        let addresses_in = |path: PathBuf| {
+            let netns = netns_rs::get_from_path(path).ok()?;
+            netns.run(|_| RouteSocket::open()?.addresses()).ok()?.ok()
+        };
+        let held = self.mounted.get_or_init(|| {
+            let addresses = netns_files().filter_map(addresses_in).flatten();
+            addresses.map(|address| address.ip()).collect()
+        });
+        held.contains(&address)
+    }
+
     /// The host's end of the sandbox's link.
     pub fn host_end(&self, sandbox: &Sandbox) -> Option<&Link> {
         let mut holders = sandbox
@@ -213,14 +237,9 @@ impl Census {
         }
         let id = self.host_end(sandbox)?.peer?.netns?;
         let files = self.files.get_or_init(|| {
-            let entries = NETNS_FOLDERS
-                .iter()
-                .flat_map(fs::read_dir)
-                .flatten()
-                .flatten();
-            let identified = entries.filter_map(|entry| {
-                let file = fs::File::open(entry.path()).ok()?;
-                Some((socket.netns_id(file.as_fd()).ok()??, entry.path()))
+            let identified = netns_files().filter_map(|path| {
+                let file = fs::File::open(&path).ok()?;
+                Some((socket.netns_id(file.as_fd()).ok()??, path))
             });
             identified.collect()
         });

@@ -1,6 +1,7 @@
 //! The keys that say what ADD waits for.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -17,6 +18,8 @@ pub struct Gate {
     pub primary: Option<PrimaryName>,
     /// Links that must be up and addressed.
     pub wait_for: Vec<String>,
+    /// Where flannel writes its lease, if not in the usual place.
+    pub subnet_file: Option<PathBuf>,
     /// How long one ADD waits.
     pub wait: Duration,
     /// How long one outage holds pods; `None` is for ever.
@@ -28,6 +31,7 @@ impl Default for Gate {
         Self {
             primary: None,
             wait_for: Vec::new(),
+            subnet_file: None,
             wait: Duration::from_secs(10),
             hold: Some(Duration::from_secs(180)),
         }
@@ -42,6 +46,7 @@ impl Gate {
         Ok(Self {
             primary: json::optional(entry, "primary", PrimaryName::parse)?.flatten(),
             wait_for: json::list(entry, "waitFor", MAX_LINKS, link_name)?,
+            subnet_file: json::optional(entry, "subnetFile", json::parsed("a path"))?,
             wait: wait.unwrap_or(default.wait),
             hold: hold.or(default.hold).filter(|hold| !hold.is_zero()),
         })

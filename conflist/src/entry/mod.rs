@@ -11,7 +11,7 @@ use serde_json::Value;
 pub use self::condition::{Condition, LinkPattern, Subject};
 pub use self::gate::{Gate, PrimaryName};
 pub use self::mapping::{MAX_MAPPINGS, Mapping, Protocol, mappings};
-pub use self::route::{MAX_ROUTES, Route};
+pub use self::route::{IPV6_PRIORITY, MAIN_TABLE, MAX_ROUTES, Route};
 use crate::json::{self, Invalid};
 
 /// An entry's settings. Keys match in any letter case, and unknown ones are ignored.
@@ -20,8 +20,8 @@ pub struct Entry {
     pub policy: Policy,
     pub gate: Gate,
     pub routes: Vec<Route>,
-    /// Names the file that the chain was derived from; `chain` gives it its meaning.
-    pub derived_from: Option<Value>,
+    /// The agent wrote it, from a config that a whole cluster may share.
+    pub by_agent: bool,
 }
 
 /// Who may use a pod's hostPorts, and which of them the pod sees as the node.
@@ -55,7 +55,9 @@ impl Entry {
             policy: Policy::parse(entry)?,
             gate: Gate::parse(entry)?,
             routes: Route::parse_list(entry)?,
-            derived_from: json::get(entry, "derivedFrom").cloned(),
+            by_agent: ["derivedFrom", "editedInPlace"]
+                .iter()
+                .any(|key| entry.get(key).is_some()),
         })
     }
 }

@@ -10,6 +10,9 @@ use serde_json::Value;
 use crate::json::{self, Invalid};
 
 pub const MAX_ROUTES: usize = 4096;
+pub const MAIN_TABLE: u32 = 254;
+/// What IPv6 gives a route that names no priority.
+pub const IPV6_PRIORITY: u32 = 1024;
 
 const KEYS: [&str; 7] = ["dst", "gw", "mtu", "advmss", "priority", "table", "scope"];
 /// The kernel lowers a larger metric to these without a word.
@@ -75,7 +78,13 @@ impl Route {
         let mut places = HashSet::new();
         json::list(entry, "routes", MAX_ROUTES, |value| {
             let route = Self::parse(value)?;
-            if !places.insert((route.dst, route.table, route.priority)) {
+            let usual_priority = if route.dst.is_ipv6() {
+                IPV6_PRIORITY
+            } else {
+                0
+            };
+            let table = route.table.unwrap_or(MAIN_TABLE);
+            if !places.insert((route.dst, table, route.priority.unwrap_or(usual_priority))) {
                 return Err(Invalid::new(value, "an earlier route has the same dst"));
             }
             Ok(route)

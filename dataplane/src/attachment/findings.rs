@@ -4,6 +4,7 @@ use super::Record;
 use crate::finding::{Finding, Severity};
 use crate::hostport::{Port, TABLE, Wrong};
 use crate::net::Step;
+use crate::sandbox::Census;
 
 const HEALED: &str = "run berth-agent in manage mode, which mends this without a restart";
 /// How many faults of one kind a finding spells out.
@@ -27,6 +28,35 @@ pub fn veth_gone(record: &Record) -> Finding {
         evidence,
         remedy,
     )
+}
+
+/// Whether a pod whose link berth does not mend is cut off from the node.
+pub fn unplugged(record: &Record, census: &Census) -> Option<Finding> {
+    let veth = census
+        .host_end(&record.sandbox)
+        .filter(|_| record.host_side.is_none())?;
+    let bridge = (record.sandbox.host_links.first()).filter(|first| **first != veth.name);
+    let evidence = match bridge.map(|name| (name, census.link(name))) {
+        _ if !veth.up => format!("its host veth {} is down", veth.name),
+        Some((name, None)) => format!("its bridge {name} is gone"),
+        Some((name, Some(bridge)))
+            if bridge.kind == "bridge" && veth.controller != Some(bridge.index) =>
+        {
+            format!("its host veth {} is not in the bridge {name}", veth.name)
+        }
+        Some((name, Some(bridge))) if bridge.kind == "bridge" && !bridge.up => {
+            format!("its bridge {name} is down")
+        }
+        _ => return None,
+    };
+    let remedy = "these links are the primary's: put them back, or delete the pod";
+    Some(Finding::new(
+        "pod-unplugged",
+        Severity::Error,
+        record.to_string(),
+        evidence,
+        remedy,
+    ))
 }
 
 pub fn host_side(record: &Record, steps: &[Step]) -> Option<Finding> {

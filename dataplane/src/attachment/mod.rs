@@ -36,8 +36,8 @@ pub enum Error {
 pub struct Node {
     pub kernel: Kernel,
     pub store: Store,
-    /// What went wrong with the records, for the caller's log.
-    pub warnings: Vec<store::Error>,
+    /// What went wrong without failing the call, for the caller's log.
+    pub warnings: Vec<String>,
 }
 
 impl Node {
@@ -50,20 +50,28 @@ impl Node {
     }
 
     /// Mends the host's side, adds the routes and maps the ports. On failure the pod is as it was.
-    pub fn attach(&mut self, record: &mut Record) -> Result<(), Error> {
+    ///
+    /// Returns the routes that the pod has got. With `skip_refused`, the kernel may refuse some.
+    pub fn attach(&mut self, record: &mut Record, skip_refused: bool) -> Result<Vec<Route>, Error> {
         let steps = self.host_side_steps(record)?;
         net::apply(&mut self.kernel.routes, &steps)?;
 
-        let earlier_routes = self
-            .record(&record.owner)
-            .map(|earlier| earlier.routes)
-            .unwrap_or_default();
+        let earlier = self.record(&record.owner);
+        let earlier_routes = earlier.map(|earlier| earlier.routes).unwrap_or_default();
         if record.routes.is_empty() && earlier_routes.is_empty() {
-            return self.claim_ports(record);
+            return self.claim_ports(record).map(|()| Vec::new());
         }
         let mut pod = enter(record)?;
-        let attached = (set_routes(&mut pod, record, &record.routes).map_err(Error::from))
-            .and_then(|()| self.claim_ports(record));
+        let routes = match set_routes(&mut pod, record, &record.routes) {
+            Ok(()) => Ok(record.routes.clone()),
+            Err(error) if skip_refused => {
+                self.warnings.push(error.to_string());
+                routes_in_place(&mut pod, record)
+            }
+            Err(error) => Err(error),
+        };
+        let attached = (routes.map_err(Error::from))
+            .and_then(|routes| self.claim_ports(record).map(|()| routes));
         if attached.is_err() {
             let _ = set_routes(&mut pod, record, &earlier_routes);
         }
@@ -195,7 +203,9 @@ impl Node {
     }
 
     fn tolerate<T>(&mut self, result: store::Result<T>) -> Option<T> {
-        result.map_err(|error| self.warnings.push(error)).ok()
+        result
+            .map_err(|error| self.warnings.push(error.to_string()))
+            .ok()
     }
 }
 
@@ -230,6 +240,21 @@ pub fn route_steps(
 fn set_routes(pod: &mut Inside, record: &Record, routes: &[Route]) -> netlink::Result<()> {
     let steps = route_steps(pod, record, routes)?;
     net::apply(&mut pod.socket, &steps)
+}
+
+fn routes_in_place(pod: &mut Inside, record: &Record) -> netlink::Result<Vec<Route>> {
+    let steps = route_steps(pod, record, &record.routes)?;
+    let is_lacking = |route: &Route| {
+        steps
+            .iter()
+            .any(|step| matches!(step, Step::AddRoute(lacking) if lacking.destination == route.dst))
+    };
+    Ok(record
+        .routes
+        .iter()
+        .copied()
+        .filter(|route| !is_lacking(route))
+        .collect())
 }
 
 fn enter(record: &Record) -> Result<Inside, sandbox::Error> {

@@ -10,7 +10,7 @@ use berth_conflist::entry::{Gate, PrimaryName};
 
 pub use self::hold::{Hold, since_boot};
 use crate::netlink::{self, RouteSocket};
-use crate::primary::{Pending, Primary, SUBNET_ENV, Signals};
+use crate::primary::{Pending, Primary, Signals};
 use crate::watch::{self, Network};
 
 /// A file is polled, not watched: closing an inotify descriptor takes longer than this, and a node
@@ -84,10 +84,15 @@ pub fn wait(gate: &Gate, routes: &mut RouteSocket, state_dir: &Path) -> Result<(
 
 /// Sleeps until `pending` may have happened, or the boot clock reaches `until`.
 fn sleep(network: &mut Network, pending: &Pending, until: Duration) -> io::Result<()> {
+    let until = match pending {
+        // Under Canal the file may never come, and Felix is asked again.
+        Pending::SubnetEnv(_) => until.min(since_boot() + CALICO_POLL),
+        _ => until,
+    };
     loop {
         let left = until.saturating_sub(since_boot());
         let nap = match pending {
-            Pending::SubnetEnv => left.min(FILE_POLL),
+            Pending::SubnetEnv(_) => left.min(FILE_POLL),
             _ if pending.depends_on_calico() => left.min(CALICO_POLL),
             _ => left,
         };
@@ -97,7 +102,7 @@ fn sleep(network: &mut Network, pending: &Pending, until: Duration) -> io::Resul
             network.drain();
             return Ok(());
         }
-        if *pending != Pending::SubnetEnv || nap == left || Path::new(SUBNET_ENV).exists() {
+        if nap == left || !matches!(pending, Pending::SubnetEnv(file) if !file.exists()) {
             return Ok(());
         }
     }

@@ -79,7 +79,16 @@ pub fn converge(
         tries += 1;
         let observed = observe::observe(kernel, &wanted, reach).map_err(classify)?;
         let loopback = forced.unwrap_or(loopback_of(&observed));
-        let plan = plan::plan(&wanted, reach, &observed, loopback);
+        let mut plan = plan::plan(&wanted, reach, &observed, loopback);
+        // Some edits by hand, such as a renamed chain, leave references that no plan can undo.
+        if tries == TRIES && observed.layout.is_some() && plan.speaks_for_all {
+            let nothing = Observed {
+                services: observed.services,
+                ..Observed::default()
+            };
+            plan = plan::plan(&wanted, reach, &nothing, loopback);
+            plan.changes.insert(0, Change::DeleteTable);
+        }
         let Err(error) = kernel.netfilter()?.commit(TABLE, &plan.changes) else {
             if loopback == Loopback::Routed {
                 route_localnet(&mut kernel.routes, claims)?;

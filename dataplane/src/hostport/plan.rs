@@ -16,6 +16,8 @@ use crate::netlink::nft::{Change, Element, Extent, LayoutPlan, Value};
 #[derive(Debug, Default)]
 pub struct Plan {
     pub(super) changes: Vec<Change>,
+    /// Whether the claims account for every live pod in the table.
+    pub speaks_for_all: bool,
     /// Whether chains, rules or sets that the claims need are missing or differ.
     pub rebuilds: bool,
     /// The ports that do not lead to their winners.
@@ -56,7 +58,11 @@ pub(super) fn plan(
     loopback: Loopback,
 ) -> Plan {
     if wanted.elements.is_empty() && observed.layout.is_none() && observed.elements.is_empty() {
-        return Plan::default();
+        let speaks_for_all = true;
+        return Plan {
+            speaks_for_all,
+            ..Plan::default()
+        };
     }
     let strangers = strangers(reach, observed);
     let is_strangers = |element: &Element| {
@@ -78,7 +84,11 @@ pub(super) fn plan(
         .collect();
     let wish = |slot| wanted.elements.get(slot).or(spared.get(slot));
 
-    let mut plan = Plan::default();
+    let speaks_for_all = matches!(reach, Reach::Node { .. }) && strangers.is_empty();
+    let mut plan = Plan {
+        speaks_for_all,
+        ..Plan::default()
+    };
     let mut deleted = BTreeMap::<_, Vec<_>>::new();
     for (slot, found) in &observed.elements {
         let is_evicted = slot.port().is_some_and(|port| {
@@ -121,12 +131,11 @@ pub(super) fn plan(
     let layout = match reach {
         Reach::Owner { .. } if wanted.elements.is_empty() => LayoutPlan::default(),
         _ => {
-            // A stranger's policy and subnet are not known, so nothing shared may be pruned.
-            let prunes = matches!(reach, Reach::Node { .. }) && strangers.is_empty();
             let table = layout::table(loopback, wanted.policies.iter().copied(), &wanted.subnets);
             let needed = table.plan(observed.layout.as_ref(), Extent::AtLeast);
             plan.rebuilds = !needed.build.is_empty();
-            if prunes {
+            // A stranger's policy and subnet are not known, so nothing shared may be pruned.
+            if speaks_for_all {
                 table.plan(observed.layout.as_ref(), Extent::Exactly)
             } else {
                 needed

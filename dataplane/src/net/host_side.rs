@@ -70,6 +70,10 @@ impl HostSide {
                     .iter()
                     .any(|route| route.destination.contains(*address))
             });
+        }
+        if !self.gateways.is_empty()
+            && (!observed.unrouted.is_empty() || self.gateways.iter().any(IpAddr::is_ipv6))
+        {
             let held = socket.addresses_of(veth.index)?;
             let gateways = self.gateways.iter().copied();
             observed.unassigned = gateways

@@ -16,14 +16,16 @@ pub enum Step {
     DeleteRoute(Route),
 }
 
+/// One step that fails does not keep the rest from being tried. Returns the first failure.
 pub fn apply(socket: &mut RouteSocket, steps: &[Step]) -> Result<()> {
-    steps.iter().try_for_each(|step| match step {
+    let outcomes = steps.iter().map(|step| match step {
         Step::SetUp(link) => socket.set_link_up(link, true),
         Step::AddAddress(address) => socket.add_address(address),
         Step::AddRoute(route) => socket.add_route(route),
         Step::ReplaceRoute(route) => socket.replace_route(route),
         Step::DeleteRoute(route) => socket.delete_route(route),
-    })
+    });
+    outcomes.fold(Ok(()), Result::and)
 }
 
 /// The fault that the step mends.

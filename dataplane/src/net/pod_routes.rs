@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 
-use berth_conflist::entry;
+use berth_conflist::entry::{self, IPV6_PRIORITY};
 use ipnetwork::IpNetwork;
 use nix::libc::{RT_SCOPE_LINK, RT_SCOPE_UNIVERSE};
 
@@ -13,8 +13,6 @@ use crate::sandbox::Inside;
 
 /// Marks a route as berth's. No routing daemon has registered this number.
 pub const PROTOCOL: u8 = 98;
-/// What IPv6 gives a route that names no priority.
-const IPV6_PRIORITY: u32 = 1024;
 
 /// Two routes in one place compete.
 type Place = (IpNetwork, u32, Option<u32>);

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
+pub use berth_conflist::entry::MAIN_TABLE;
 use ipnetwork::IpNetwork;
 use netlink_packet_core::{DecodeError, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REPLACE, Parseable};
 pub use netlink_packet_route::route::RouteType as RouteKind;
@@ -12,8 +13,6 @@ use netlink_packet_route::route::{
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 
 use super::{Errno, Family, Result, RouteSocket};
-
-pub const MAIN_TABLE: u32 = 254;
 
 /// How a lookup fails on no route, or on an unreachable, blackhole or prohibit route.
 const NO_ROUTE: [Errno; 4] = [

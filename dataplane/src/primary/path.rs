@@ -195,8 +195,13 @@ impl Proof {
     fn is_peer_route(&self, primary: &Primary, route: &Route) -> bool {
         let subnet = route.destination;
         let fits = match primary.signal {
-            Signal::Lease => (self.lease.networks.iter())
-                .any(|&network| covers(network, subnet) && subnet.prefix() > network.prefix()),
+            // Canal keeps its lease from the host.
+            Signal::Lease
+                if primary.name != PrimaryName::Canal || self.lease != Lease::default() =>
+            {
+                (self.lease.networks.iter())
+                    .any(|&network| covers(network, subnet) && subnet.prefix() > network.prefix())
+            }
             Signal::Felix => !route.is_default(),
             _ if subnet.is_ipv4() => subnet.prefix() >= WIDEST_SUBNET_V4,
             _ => subnet.prefix() >= WIDEST_SUBNET_V6,

@@ -2,13 +2,13 @@
 
 use std::fmt;
 use std::net::IpAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use berth_conflist::entry::{Gate, PrimaryName};
 use nix::libc::RTPROT_KERNEL;
 
 use super::calico::Progress;
-use super::{Primary, SUBNET_ENV, Signal, calico};
+use super::{Primary, Proof, SUBNET_ENV, Signal, calico};
 use crate::netlink::{Link, Result, RouteFilter, RouteSocket};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -55,7 +55,7 @@ pub enum Pending {
     Down(String),
     Unaddressed(String),
     /// Raises no netlink event.
-    SubnetEnv,
+    SubnetEnv(PathBuf),
     /// Felix's readiness raises none either.
     Calico,
     /// One of Calico's daemons, which may finish without an event.
@@ -76,7 +76,7 @@ impl fmt::Display for Pending {
             Self::Absent(link) => write!(f, "the link {link} to be created"),
             Self::Down(link) => write!(f, "the link {link} to come up"),
             Self::Unaddressed(link) => write!(f, "the link {link} to get an address"),
-            Self::SubnetEnv => write!(f, "flannel to start and write {SUBNET_ENV}"),
+            Self::SubnetEnv(path) => write!(f, "flannel to start and write {}", path.display()),
             Self::Starting(daemon) => write!(f, "Calico's {daemon} to install its routes"),
             Self::Calico => f.write_str(
                 "calico-node to start: there is no tunnel or block route, and Felix is not ready",
@@ -101,7 +101,7 @@ impl Signals {
         let signal = primary.map_or(Signal::None, |primary| primary.signal);
         let mut signals = Self {
             // Before the links: flannel makes its link first, so none is missed in between.
-            subnet_env: signal == Signal::Lease && Path::new(SUBNET_ENV).exists(),
+            subnet_env: signal == Signal::Lease && subnet_file(gate).exists(),
             ..Self::default()
         };
         let mut links = match primary.filter(|primary| primary.has_signals()) {
@@ -119,6 +119,9 @@ impl Signals {
         if signal == Signal::Felix {
             signals.observe_calico(routes)?;
         }
+        if gate.primary == Some(PrimaryName::Canal) && !signals.subnet_env {
+            signals.subnet_env = signals.canal_has_started(routes)?;
+        }
         Ok(signals)
     }
 
@@ -128,12 +131,12 @@ impl Signals {
             .wait_for
             .iter()
             .find_map(|name| self.pending_link(name));
-        link.or_else(|| self.pending_of(gate.primary?))
+        link.or_else(|| self.pending_of(gate))
     }
 
     /// The same, of the primary's own signals alone.
-    pub fn pending_of(&self, name: PrimaryName) -> Option<Pending> {
-        let primary = Primary::of(name);
+    pub fn pending_of(&self, gate: &Gate) -> Option<Pending> {
+        let primary = Primary::of(gate.primary?);
         match primary.signal {
             Signal::None => None,
             Signal::Tunnel => primary
@@ -141,7 +144,7 @@ impl Signals {
                 .iter()
                 .find_map(|name| self.pending_link(name)),
             Signal::Lease => (self.tunnels(primary).find_map(LinkState::pending))
-                .or((!self.subnet_env).then_some(Pending::SubnetEnv)),
+                .or((!self.subnet_env).then(|| Pending::SubnetEnv(subnet_file(gate).to_owned()))),
             Signal::Felix => {
                 let tunnels = || self.calico_tunnels();
                 if let Some(bare) = tunnels().find(|link| link.routed && link.addresses.is_empty())
@@ -187,6 +190,14 @@ impl Signals {
         self.calico_tunnels().all(idle)
     }
 
+    /// Canal's manifests keep `subnet.env` inside flannel's container, so its work stands in for it.
+    fn canal_has_started(&self, routes: &mut RouteSocket) -> Result<bool> {
+        let canal = Primary::of(PrimaryName::Canal);
+        let is_routing = self.tunnels(canal).any(LinkState::is_ready)
+            || Proof::observe(Some(canal), None).has_direct_routes(routes)?;
+        Ok(is_routing && Progress::ask_daemons() == Progress::Started)
+    }
+
     fn observe_calico(&mut self, routes: &mut RouteSocket) -> Result<()> {
         for link in &mut self.links {
             if link.up && link.addresses.is_empty() && calico::CALICO.is_tunnel(&link.name) {
@@ -221,6 +232,10 @@ impl Primary {
         }
         Ok(links)
     }
+}
+
+fn subnet_file(gate: &Gate) -> &Path {
+    gate.subnet_file.as_deref().unwrap_or(Path::new(SUBNET_ENV))
 }
 
 /// Asked for a kind whose module is not loaded, the kernel would list every link.

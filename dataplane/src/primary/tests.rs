@@ -32,7 +32,10 @@ fn pending(primary: PrimaryName, started: bool, links: &[&str]) -> Option<Pendin
             Progress::Silent
         },
     };
-    signals.pending_of(primary)
+    signals.pending_of(&Gate {
+        primary: Some(primary),
+        ..Gate::default()
+    })
 }
 
 #[test]
@@ -44,7 +47,7 @@ fn each_primary_opens_on_its_own_signals() {
             Flannel,
             false,
             &["flannel.1 up 10.244.0.0"],
-            Some(Pending::SubnetEnv),
+            Some(Pending::SubnetEnv(SUBNET_ENV.into())),
         ),
         (Flannel, true, &[], None),
         (

@@ -282,3 +282,39 @@ fn the_hold_ends_and_each_outage_gets_its_own() {
         held_then_passed();
     });
 }
+
+#[test]
+fn canal_opens_without_a_lease_on_the_host_once_felix_is_ready() {
+    isolated(|| {
+        let node = Cluster::boot();
+        node.primary(Kind::Flannel).finish();
+        std::fs::remove_file("/run/flannel/subnet.env").unwrap();
+        let web = node.pod("web").key("primary", "canal").wire();
+        assert_eq!(web.call("ADD").set("waitSeconds", 0).refused().code, 11);
+        let add = web.call("ADD").set("waitSeconds", 25).spawn();
+        node.serve_health(LOCALHOST, 9099);
+        assert!(add.wait().success());
+    });
+}
+
+#[test]
+fn flannels_lease_may_lie_elsewhere() {
+    isolated(|| {
+        let node = Cluster::boot();
+        node.primary(Kind::Flannel).finish();
+        let web = node
+            .pod("web")
+            .key("primary", "flannel")
+            .key("subnetFile", "/run/snap.env")
+            .wire();
+        assert!(
+            web.call("ADD")
+                .set("waitSeconds", 0)
+                .refused()
+                .msg
+                .contains("/run/snap.env")
+        );
+        std::fs::rename("/run/flannel/subnet.env", "/run/snap.env").unwrap();
+        web.add();
+    });
+}

@@ -20,8 +20,8 @@ pub enum Extent {
 pub struct Layout {
     pub(super) dormant: bool,
     pub(super) sets: BTreeSet<String>,
-    /// Each chain's hook point and priority.
-    pub(super) chains: BTreeMap<String, Option<(u32, i32)>>,
+    /// Each chain's hook point, priority and policy.
+    pub(super) chains: BTreeMap<String, Option<(u32, i32, i32)>>,
     /// Each chain's comments, in order.
     pub(super) rules: BTreeMap<String, Vec<String>>,
 }
@@ -65,7 +65,8 @@ impl Layout {
         if !chain.shared {
             return (observed == wanted).then(Vec::new);
         }
-        let has_extras = observed.iter().any(|comment| !wanted.contains(comment));
+        let has_extras = observed.len() > wanted.len()
+            || observed.iter().any(|comment| !wanted.contains(comment));
         (extent == Extent::AtLeast || !has_extras).then(|| chain.additions(observed))
     }
 }
@@ -144,8 +145,8 @@ impl Chain {
     }
 }
 
-fn place(hook: Option<Hook>) -> Option<(u32, i32)> {
-    hook.map(|hook| (hook.point as u32, hook.priority))
+fn place(hook: Option<Hook>) -> Option<(u32, i32, i32)> {
+    hook.map(|hook| (hook.point as u32, hook.priority, nix::libc::NF_ACCEPT))
 }
 
 fn digest(value: impl Hash) -> String {

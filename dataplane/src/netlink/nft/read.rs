@@ -17,6 +17,7 @@ pub(super) const ANY_TABLE: u16 = 1;
 const TABLE_FLAGS: u16 = 2;
 pub(super) const CHAIN_NAME: u16 = 3;
 const CHAIN_HOOK: u16 = 4;
+const CHAIN_POLICY: u16 = 5;
 const HOOK_POINT: u16 = 1;
 const HOOK_PRIORITY: u16 = 2;
 const RULE_CHAIN: u16 = 2;
@@ -75,6 +76,7 @@ impl NetfilterSocket {
                 Some((
                     read_number(hook, HOOK_POINT)?,
                     read_number(hook, HOOK_PRIORITY)?.cast_signed(),
+                    read_number(chain, CHAIN_POLICY)?.cast_signed(),
                 ))
             });
             Some((text(attribute(chain, CHAIN_NAME)?), hook))

@@ -107,7 +107,7 @@ impl Readiness {
         let missing = expected().find_map(|name| signals.pending_link(name));
         let proof = Proof::observe(Some(primary), missing);
 
-        let started = primary.has_signals() && signals.pending_of(primary.name).is_none();
+        let started = primary.has_signals() && signals.pending_of(gate).is_none();
         let ready = signals.tunnels(primary).filter(|link| link.is_ready());
         let mut tunnels: BTreeSet<String> = ready.map(|link| link.name.clone()).collect();
         let replaced = started

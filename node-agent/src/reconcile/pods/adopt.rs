@@ -1,9 +1,10 @@
 //! Pods that started before berth, or past it, get a record from the runtime's cache.
 
+use std::cmp::Reverse;
 use std::collections::HashSet;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use berth_conflist::cache::{self, Cached};
 use berth_conflist::entry::Entry;
@@ -18,6 +19,9 @@ use super::{Joined, event};
 use crate::config::Mode;
 use crate::reconcile::Pass;
 
+/// Some file systems keep whole seconds.
+const CLOCK_SLACK: Duration = Duration::from_secs(2);
+
 /// The sandboxes in the runtime's cache that have no record and no DEL, newest first.
 #[derive(Default)]
 pub struct Strays(pub Vec<Stray>);
@@ -30,16 +34,54 @@ pub struct Stray {
 
 /// The cache's files that no record accounts for.
 pub fn read_cache(roster: &Roster, folder: &Path) -> Vec<Cached> {
-    let name = |record: &Record| {
-        cache::file_name(&record.network, &record.container, &record.sandbox.ifname)
-    };
-    let mut cached = cache::list_except(folder, &roster.all().map(name).collect()).attachments;
-    cached.retain(|cached| {
-        roster
-            .get(&Owner::of(&cached.container_id, &cached.ifname))
-            .is_none()
-    });
+    let mut cached = read_cache_except(roster.all(), folder);
+    cached.retain(|cached| roster.get(&owner(cached)).is_none());
     cached
+}
+
+/// Gives berth the ports of the pods that it attached before its entry took hostPorts.
+pub fn take_over_ports(
+    roster: &mut Roster,
+    folder: &Path,
+    joined: &Joined,
+    pass: &mut Pass<'_>,
+) -> anyhow::Result<Vec<Owner>> {
+    let is_portless =
+        |record: &Record| record.mappings.is_empty() && record.network == joined.network;
+    let mut owners = Vec::new();
+    if !joined.maps_ports || !roster.alive().any(is_portless) {
+        return Ok(owners);
+    }
+    for cached in read_cache_except(roster.all().filter(|record| !is_portless(record)), folder) {
+        if let Some(record) = roster
+            .get(&owner(&cached))
+            .filter(|record| is_portless(record))
+            && !cached.mappings.is_empty()
+            && let Some(_lock) = roster.lock_for(record)?
+        {
+            let record = Record {
+                portmap_ran: cached.portmap().is_some(),
+                mappings: cached.mappings,
+                policy: joined.entry.policy.clone(),
+                ..record.clone()
+            };
+            roster.store.write(record.owner.as_str(), &record)?;
+            pass.event(event("Adopted", &record, "berth now maps its hostPorts"));
+            owners.push(record.owner);
+        }
+    }
+    roster.refresh()?;
+    Ok(owners)
+}
+
+fn read_cache_except<'a>(known: impl Iterator<Item = &'a Record>, folder: &Path) -> Vec<Cached> {
+    let names = known
+        .map(|record| cache::file_name(&record.network, &record.container, &record.sandbox.ifname));
+    cache::list_except(folder, &names.collect()).attachments
+}
+
+fn owner(cached: &Cached) -> Owner {
+    Owner::of(&cached.container_id, &cached.ifname)
 }
 
 impl Strays {
@@ -54,35 +96,43 @@ impl Strays {
             return Ok(Self::default());
         }
         let released = roster.store.released()?;
-        let mut records: Vec<_> = cached
+        // A file that has gone was at the end of a DEL.
+        let dated = cached
             .iter()
-            .filter_map(|cached| record(cached, joined))
+            .filter_map(|cached| Some((modified(&cached.file)?, cached)));
+        let mut dated: Vec<_> = dated
+            .filter(|(_, cached)| !released.contains(owner(cached).digest()))
             .collect();
-        records.retain(|record| !released.contains(record.owner.digest()));
-        records.sort_by_key(|record| std::cmp::Reverse(record.claimed));
+        dated.sort_by_key(|(written, _)| Reverse(*written));
 
         // Calico names a veth after its pod, so an old sandbox's file can describe the new one's.
-        let link_of = |record: &Record| Some(roster.census.host_end(&record.sandbox)?.index);
+        let census = &roster.census;
+        let link_of = |record: &Record| Some(census.host_end(&record.sandbox)?.index);
         let mut taken: HashSet<_> = roster.live().into_iter().filter_map(link_of).collect();
         let mut strays = Vec::new();
-        for record in records {
-            let sandbox = &record.sandbox;
-            // Without a namespace to tell by, a file from an earlier boot is that boot's.
-            let is_old =
-                sandbox.is_unmounted() || (sandbox.netns.is_none() && record.claimed.is_zero());
-            let liveness = match is_old || link_of(&record).is_some_and(|link| !taken.insert(link))
-            {
-                true => Liveness::Dead,
-                false => roster.census.liveness(sandbox),
+        for (written, cached) in dated {
+            let mut record = record(cached, written, joined);
+            let netns = census.locate(&mut kernel.routes, &record.sandbox);
+            // One clock dates both files, however it has been set since.
+            let predates = |netns| modified(netns).is_some_and(|made| written + CLOCK_SLACK < made);
+            let is_unnamed = record.sandbox.netns.is_none();
+            let is_old = record.sandbox.is_unmounted()
+                || (is_unnamed && netns.as_deref().is_some_and(predates));
+            let liveness = if is_old || link_of(&record).is_some_and(|link| !taken.insert(link)) {
+                Liveness::Dead
+            } else {
+                match census.liveness(&record.sandbox) {
+                    // Nothing but its date, which a clock step can fake, says that it is old.
+                    Liveness::Alive if netns.is_none() && record.claimed.is_zero() => {
+                        Liveness::Unknown
+                    }
+                    liveness => liveness,
+                }
             };
+            if liveness == Liveness::Alive && netns.is_some() {
+                record.sandbox.netns = netns;
+            }
             strays.push(Stray { record, liveness });
-        }
-        for Stray { record, .. } in strays
-            .iter_mut()
-            .filter(|stray| stray.liveness == Liveness::Alive)
-        {
-            let found = roster.census.locate(&mut kernel.routes, &record.sandbox);
-            record.sandbox.netns = found.or(record.sandbox.netns.take());
         }
         Ok(Self(strays))
     }
@@ -98,7 +148,7 @@ impl Strays {
         let is_adoptable = |stray: &Stray| {
             stray.liveness == Liveness::Alive && stray.record.network == joined.network
         };
-        if pass.mode != Mode::Manage {
+        if pass.mode == Mode::Observe {
             for Stray { record, .. } in self.0.iter().filter(|stray| is_adoptable(stray)) {
                 let (evidence, remedy) = (
                     "it started without berth",
@@ -145,12 +195,11 @@ impl Strays {
     }
 }
 
-/// `None` if the file has gone, as it does at the end of a DEL.
-fn record(cached: &Cached, joined: Option<&Joined>) -> Option<Record> {
-    let age = fs::metadata(&cached.file)
-        .and_then(|file| file.modified())
-        .ok()?
-        .elapsed();
+fn modified(path: &Path) -> Option<SystemTime> {
+    fs::metadata(path).and_then(|file| file.modified()).ok()
+}
+
+fn record(cached: &Cached, written: SystemTime, joined: Option<&Joined>) -> Record {
     let request = Request {
         container: &cached.container_id,
         ifname: &cached.ifname,
@@ -163,13 +212,13 @@ fn record(cached: &Cached, joined: Option<&Joined>) -> Option<Record> {
             _ => Vec::new(),
         },
     };
-    Some(Record {
+    Record {
         // A pod claimed its ports when it started, not now.
-        claimed: since_boot().saturating_sub(age.unwrap_or(Duration::ZERO)),
+        claimed: since_boot().saturating_sub(written.elapsed().unwrap_or_default()),
         portmap_ran: cached.portmap().is_some(),
         ..Record::new(
             request,
             joined.map_or(&Entry::default(), |joined| &joined.entry),
         )
-    })
+    }
 }

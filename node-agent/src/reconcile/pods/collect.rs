@@ -1,6 +1,6 @@
 //! portmap's rules come before berth's, so those that no live pod needs are removed.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 
 use berth_conflist::entry::Protocol;
@@ -13,6 +13,7 @@ use berth_dataplane::sandbox::{Census, Liveness};
 use super::adopt::Strays;
 use super::roster::Roster;
 use crate::firewall::portmap::{self, Container, Survey};
+use crate::reconcile::Pass;
 
 /// What is known of the pods that rules may belong to.
 pub struct Residents<'a> {
@@ -70,8 +71,10 @@ impl<'a> Residents<'a> {
 
     /// A container that nothing names is dead if its address is in no pod, or in another's.
     pub fn is_dead(&self, container: &Container) -> bool {
-        let is_lost =
-            |target: &IpAddr| !self.census.is_in_use(*target) || self.spoken_for.contains(target);
+        let is_lost = |target: &IpAddr| {
+            self.spoken_for.contains(target)
+                || !(self.census.is_in_use(*target) || self.census.is_in_use_elsewhere(*target))
+        };
         match self.liveness.get(container.id.as_str()) {
             Some(lives) => !lives,
             None => !container.targets.is_empty() && container.targets.iter().all(is_lost),
@@ -129,6 +132,47 @@ pub fn stale_rules(container: &Container) -> Finding {
         ),
         "manage mode removes them",
     )
+}
+
+/// Marks the ports that a live container's portmap rules take first, and reports each such container.
+pub fn report_shadows<'a>(kept: impl Iterator<Item = &'a Container>, pass: &mut Pass<'_>) {
+    let mut rules = HashMap::<_, Vec<_>>::new();
+    for container in kept {
+        for rule in &container.ports {
+            let key = (rule.protocol.clone(), rule.host_port, rule.target.is_ipv4());
+            rules.entry(key).or_default().push((container, rule));
+        }
+    }
+    let mut findings = BTreeMap::new();
+    for port in &mut pass.facts.ports {
+        let key = (port.protocol.clone(), port.host_port, port.pod_ip.is_ipv4());
+        let overlaps = |rule: &portmap::Port| {
+            rule.host_ip
+                .zip(port.host_ip)
+                .is_none_or(|(theirs, ours)| theirs == ours)
+        };
+        let mut rivals = rules.get(&key).into_iter().flatten();
+        if let Some((container, rule)) =
+            rivals.find(|(_, rule)| rule.target.ip() != port.pod_ip && overlaps(rule))
+        {
+            port.ready = false;
+            findings.entry(&container.id).or_insert_with(|| {
+                Finding::new(
+                    "hostport-shadowed",
+                    Severity::Error,
+                    format!("pod {}", port.pod),
+                    format!(
+                        "portmap sends its hostPort {} to the live container {} first: {}",
+                        port.host_port, container.id, rule.rule
+                    ),
+                    "stop that container, or give one of them another port",
+                )
+            });
+        }
+    }
+    findings
+        .into_values()
+        .for_each(|finding| pass.finding(finding));
 }
 
 pub fn unreadable(survey: &Survey) -> impl Iterator<Item = Finding> {

@@ -17,8 +17,9 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use berth_conflist::cache;
+use berth_conflist::chain::Active;
 use berth_conflist::entry::Entry;
-use berth_dataplane::attachment::Record;
+use berth_dataplane::attachment::{Record, findings};
 use berth_dataplane::netlink::{Kernel, Link};
 use berth_dataplane::watch::{Change, PodChange};
 use nix::poll::PollFd;
@@ -70,6 +71,8 @@ struct Joined {
 /// Where a pass has cause to look.
 struct Scope {
     everything: bool,
+    /// berth's entry may have changed.
+    settings: bool,
     files: bool,
     links: bool,
     heard: Heard,
@@ -111,6 +114,17 @@ impl Pods {
             if let Some(joined) = &joined {
                 adopted = self.strays.adopt(&mut self.roster, joined, pass)?;
             }
+            if let Some(joined) = joined
+                .as_ref()
+                .filter(|_| scope.settings && pass.mode == Mode::Manage)
+            {
+                adopted.extend(adopt::take_over_ports(
+                    &mut self.roster,
+                    &folders.cache,
+                    joined,
+                    pass,
+                )?);
+            }
             if !adopted.is_empty() {
                 unseen.extend(self.roster.judge(&mut self.kernel)?);
                 suspects_portmap = true;
@@ -123,6 +137,9 @@ impl Pods {
         for record in self.roster.alive() {
             let is_due = scope.everything || unseen.contains(&record.owner);
             let veth = self.roster.census.host_end(&record.sandbox);
+            if let Some(finding) = findings::unplugged(record, &self.roster.census) {
+                pass.finding(finding);
+            }
             let socket = &mut self.kernel.routes;
             let mut mended = Ok(());
             if is_due || veth.is_some_and(|veth| has_changed(veth, pass)) {
@@ -192,6 +209,15 @@ impl Pods {
             berth_serves && manages,
         )?;
         let needless = residents.needless(&survey);
+        let kept = survey.containers.iter();
+        collect::report_shadows(
+            kept.filter(|container| {
+                !needless
+                    .iter()
+                    .any(|other| std::ptr::eq(*other, *container))
+            }),
+            pass,
+        );
         if !manages {
             needless
                 .iter()
@@ -230,6 +256,7 @@ impl Pods {
             .any(|change| matches!(change, PodChange::Link(_)));
         Scope {
             everything,
+            settings: pass.causes.contains(&Cause::Facts) || pass.causes.contains(&Cause::Resync),
             files: pass.causes.contains(&Cause::Files),
             links: everything || on_node || in_pods,
             heard,
@@ -299,20 +326,25 @@ impl Reconciler for Pods {
 }
 
 impl Joined {
-    fn of(pass: &Pass<'_>) -> Option<Self> {
-        let chain = &pass.facts.chain;
-        let active = chain.active.as_ref()?;
-        let entry = match active.berth() {
-            Some(entry) if chain.holds_berth => Entry::parse(entry).ok()?,
-            // Observe mode reports the pods that it would adopt.
-            _ if pass.mode == Mode::Observe => Entry::default(),
-            _ => return None,
-        };
+    /// `None` unless the chain holds an entry that berth can honour.
+    fn by(active: &Active) -> Option<Self> {
         Some(Self {
             network: active.network.clone(),
-            entry,
+            entry: Entry::parse(active.berth()?).ok()?,
             maps_ports: active.berth_maps_ports(),
         })
+    }
+
+    fn of(pass: &Pass<'_>) -> Option<Self> {
+        let active = pass.facts.chain.active.as_ref()?;
+        let joined = Self::by(active).filter(|_| pass.facts.chain.holds_berth);
+        // Observe mode reports the pods that it would adopt.
+        let would_be = || Self {
+            network: active.network.clone(),
+            entry: Entry::default(),
+            maps_ports: false,
+        };
+        joined.or_else(|| (pass.mode == Mode::Observe).then(would_be))
     }
 }
 

@@ -68,6 +68,15 @@ pub fn keep(
     Ok(plan.damage().is_none())
 }
 
+/// Whether every live pod in the table has a record.
+pub fn accounts_for_all(roster: &mut Roster, kernel: &mut Kernel) -> anyhow::Result<bool> {
+    let _lock = roster.lock()?;
+    Ok(for_node(roster, |claims, reach| {
+        hostport::plan(kernel, claims, reach)
+    })?
+    .speaks_for_all)
+}
+
 /// Speaks for the whole table, but for live pods without a record: theirs may be the newest claim.
 fn for_node<T>(roster: &Roster, act: impl FnOnce(&[Claim<'_>], &Reach<'_>) -> T) -> T {
     let live = roster.live();

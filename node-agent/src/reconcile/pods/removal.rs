@@ -21,7 +21,7 @@ use serde_json::{Value, json};
 use super::adopt::{self, Strays};
 use super::collect::Residents;
 use super::roster::Roster;
-use super::{event, mend};
+use super::{Joined, event, mend, ports};
 use crate::firewall::{portmap, variant};
 use crate::host::folders::Folders;
 use crate::reconcile::Pass;
@@ -96,13 +96,18 @@ fn hand_back_all(
     pass: &mut Pass<'_>,
 ) -> anyhow::Result<bool> {
     roster.refresh()?;
-    if roster.is_empty() && !hostport::is_present(kernel)? {
+    let active = Folder::read(&folders.conf)?.active();
+    let joined = active.as_ref().and_then(Joined::by);
+    if roster.is_empty() && joined.is_none() && !hostport::is_present(kernel)? {
         return Ok(true);
     }
-    let active = Folder::read(&folders.conf)?.active();
     let cached = adopt::read_cache(roster, &folders.cache);
     roster.judge(kernel)?;
-    let strays = Strays::find(roster, kernel, &cached, None)?;
+    let mut strays = Strays::find(roster, kernel, &cached, joined.as_ref())?;
+    // A pod whose record was lost still depends on berth.
+    if let Some(joined) = &joined {
+        strays.adopt(roster, joined, pass)?;
+    }
     // portmap's oldest rule wins, so a dead pod's must go before a live pod's is appended.
     let survey = portmap::survey();
     let residents = Residents::new(roster, &strays, kernel, false)?;
@@ -156,10 +161,20 @@ fn hand_back_all(
                     Severity::Error,
                     record.to_string(),
                     format!("berth's rules stay for its hostPorts: {error:#}"),
-                    "make portmap work on this node or delete the pod, then uninstall again",
+                    "delete the pod, or give the primary's chain a portmap that works; then uninstall again",
                 ));
             }
         }
+    }
+    if !ports::accounts_for_all(roster, kernel)? {
+        pass.finding(Finding::new(
+            "pod-not-handed-back",
+            Severity::Error,
+            format!("table inet {}", hostport::TABLE),
+            "it serves a live pod that neither a record nor the runtime's cache describes",
+            "`nft list table inet berth` shows its address: delete that pod, then uninstall again",
+        ));
+        is_done = false;
     }
     Ok(is_done)
 }
@@ -187,7 +202,8 @@ fn give(
             ("CNI_PATH", folders.bin.as_ref()),
             ("PATH", search_path),
         ];
-        invoke::plugin(&binary, &variables, &config).with_context(|| binary.display().to_string())
+        invoke::plugin(&binary, &variables, &config, mappings.len())
+            .with_context(|| binary.display().to_string())
     };
     // From here on, a DEL that reaches berth is passed to portmap too.
     let Some(lock) = roster.lock_for(record)? else {

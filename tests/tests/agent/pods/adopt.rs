@@ -148,3 +148,54 @@ fn a_pod_of_another_network_stays_with_portmap() {
         node.client.expect(&other, NODE, 8080);
     });
 }
+
+#[test]
+fn a_port_that_such_a_pod_shadows_is_not_ready() {
+    isolated(|| {
+        let node = node_with(Kind::Flannel);
+        let other = node.pod("other").network("cbr0").ports([tcp(8080)]).wire();
+        crate::firewall::map_with_portmap(&other, berth_agent::firewall::Backend::IptablesNft);
+        let agent = join();
+        let _web = runtime(true).run(node.pod("web").ports([tcp(8080)]));
+        eventually(|| finding(&agent, "hostport-shadowed"));
+        assert_eq!(agent.status().unwrap()["ports"][0]["ready"], false);
+    });
+}
+
+#[test]
+fn running_pods_get_their_ports_when_berth_takes_host_ports_later() {
+    isolated(|| {
+        let node = node_with(Kind::Flannel);
+        let source = format!("{}/10-flannel.conflist", files::CONF_DIR);
+        let mut chain: Value = serde_json::from_str(&files::read(&source)).unwrap();
+        chain["plugins"].as_array_mut().unwrap().truncate(1);
+        files::replace(source, chain.to_string());
+        let _agent = join();
+        let web = runtime(true).run(node.pod("web").ports([tcp(8080)]));
+        assert!(serves(&node, &web, 8080).is_err());
+        agent::configure(&json!({"hostPorts": true}));
+        eventually(|| serves(&node, &web, 8080));
+    });
+}
+
+#[test]
+fn uninstall_hands_back_a_pod_whose_record_is_lost_or_names_the_table() {
+    isolated(|| {
+        let node = node_with(Kind::Flannel);
+        agent::run(&["install"]).text();
+        let web = runtime(true).run(node.pod("web").ports([tcp(8080)]));
+        let unknown = node
+            .pod("unknown")
+            .network("cbr0")
+            .ports([tcp(9000)])
+            .start();
+        fs::remove_dir_all(files::STATE_DIR).unwrap();
+        assert!(!agent::run(&["uninstall"]).success());
+        node.client.expect(&unknown, NODE, 9000);
+
+        unknown.unplug();
+        agent::run(&["uninstall"]).text();
+        node.client.expect(&web, NODE, 8080);
+        assert!(has_route(&web).is_err());
+    });
+}

@@ -109,3 +109,22 @@ fn a_pod_whose_stack_is_in_user_space_keeps_its_port() {
         });
     });
 }
+
+#[test]
+fn a_container_that_no_host_veth_leads_to_keeps_portmaps_rules() {
+    isolated(|| {
+        let node = node_with(Kind::Flannel);
+        let other = node.pod("other").ports([tcp(8080)]).wire();
+        map_with_portmap(&other, Backend::IptablesNft);
+        node.ip(&format!("link del {}", other.veth));
+        other.ip(&format!(
+            "link add eth0 type bridge; addr add {}/24 dev eth0",
+            other.address()
+        ));
+        let _agent = join();
+        steadily(|| {
+            ensure!(node.run("iptables-nft-save").contains(&other.id));
+            Ok(())
+        });
+    });
+}

@@ -88,6 +88,8 @@ fn every_single_rule_chain_and_element_comes_back() {
             "flush map inet berth to_addr4",
             "insert rule inet berth claims accept",
             "add table inet berth { flags dormant; }",
+            "add chain inet berth lo_in { policy drop; }",
+            "rename chain inet berth translate other",
             "flush table inet berth",
             "delete table inet berth",
         ] {
@@ -260,5 +262,31 @@ fn observe_mode_names_the_damage_and_leaves_it() {
         settles(|| finding(&agent, "hostport-missing").and(finding(&agent, "pod-routes")));
         assert_eq!(agent.status().unwrap()["ports"][0]["ready"], false);
         assert!(has_route(&web).is_err() && serves(&node, &web, 8080).is_err());
+    });
+}
+
+#[test]
+fn a_route_that_the_kernel_refuses_stops_no_pod_and_no_other_route() {
+    isolated(|| {
+        let node = node_with(Kind::Flannel);
+        let unreachable = json!({"dst": "10.9.0.0/16", "gw": ROUTER});
+        agent::configure(&json!({"routes": [unreachable, {"dst": "10.71.0.0/16", "mtu": 1340}]}));
+        let agent = join();
+        let web = Runtime::default().create(node.pod("web").ports([tcp(8080)]));
+        let routes = web.add().unwrap()["routes"].to_string();
+        assert!(routes.contains("10.71.0.0/16") && !routes.contains("10.9.0.0/16"));
+        has_route(&web).and(serves(&node, &web, 8080)).unwrap();
+        eventually(|| finding(&agent, "pod-unmended"));
+    });
+}
+
+#[test]
+fn a_pod_whose_bridge_is_gone_is_named() {
+    isolated(|| {
+        let node = node_with(Kind::Flannel);
+        let agent = join();
+        let _web = Runtime::default().run(node.pod("web"));
+        node.ip("link del cni0");
+        eventually(|| finding(&agent, "pod-unplugged"));
     });
 }
