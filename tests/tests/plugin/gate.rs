@@ -311,7 +311,7 @@ fn flannels_lease_may_lie_elsewhere() {
             web.call("ADD")
                 .set("waitSeconds", 0)
                 .refused()
-                .msg
+                .text
                 .contains("/run/snap.env")
         );
         std::fs::rename("/run/flannel/subnet.env", "/run/snap.env").unwrap();
