@@ -35,22 +35,28 @@ fn coexists(kind: Kind) {
         lab.expect_policy_enforced();
     }
     lab.expect_peace_after_repairs();
+    let examinations = lab.examine();
     lab.uninstall_berth();
     lab.expect_pod_routes(false);
     lab.expect_every_caller_answered();
+    for doctor in examinations {
+        eprintln!("{}", doctor.text());
+    }
 }
 
 macro_rules! modes {
-    ($($name:ident: $kind:ident, $rounds:literal;)*) => {$(
+    ($($name:ident: $kind:ident, $rounds:literal $(, $ignore:meta)?;)*) => {$(
         mod $name {
             use super::*;
 
             #[test]
+            $(#[$ignore])?
             fn boot_races() {
                 isolated_for(LIMIT, || boot_race::compare(Box::new(Real::current(Kind::$kind)), $rounds));
             }
 
             #[test]
+            $(#[$ignore])?
             fn coexistence() {
                 isolated_for(LIMIT, || coexists(Kind::$kind));
             }
@@ -62,6 +68,7 @@ modes! {
     flannel_vxlan: Flannel, 20;
     flannel_host_gw: FlannelHostGw, 6;
     calico_vxlan: CalicoVxlan, 20;
+    calico_ipip: CalicoIpip, 3, ignore = "needs a kernel with ipip";
     calico_no_encap: CalicoNoEncap, 6;
     canal: Canal, 6;
 }

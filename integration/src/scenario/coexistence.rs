@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use berth_tests::{
-    LOCALHOST, POD_PORT, Proto, ROUTER, Running, eventually, eventually_within, in_parallel,
-    settles,
+    LOCALHOST, Outcome, POD_PORT, Proto, ROUTER, Running, eventually, eventually_within,
+    in_parallel, settles,
 };
 use serde_json::json;
 
@@ -198,6 +198,12 @@ impl Coexistence {
             });
         });
         self.expect_healthy();
+    }
+
+    /// What `doctor` says of each worker.
+    pub fn examine(&self) -> Vec<Outcome> {
+        let doctor = |worker: &Worker| Berth(worker).command("doctor");
+        self.cluster.workers.iter().map(doctor).collect()
     }
 
     pub fn uninstall_berth(&self) {
