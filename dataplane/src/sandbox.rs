@@ -1,7 +1,7 @@
 //! A pod's network namespace: finding it, entering it, and telling whether it lives.
 
 use std::cell::OnceCell;
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs;
 use std::io::ErrorKind;
 use std::net::IpAddr;
@@ -59,17 +59,22 @@ pub enum Liveness {
     Unknown,
 }
 
+/// Does `work` with the calling thread in a pod's namespace.
+pub fn within<T>(path: &Path, work: impl FnOnce() -> T) -> Result<T, Error> {
+    let unreachable = |cause| Error::Unreachable {
+        path: path.to_owned(),
+        cause,
+    };
+    let netns = netns_rs::get_from_path(path).map_err(unreachable)?;
+    if netns == netns_rs::get_from_current_thread().map_err(unreachable)? {
+        return Err(Error::Host(path.to_owned()));
+    }
+    netns.run(|_| work()).map_err(unreachable)
+}
+
 impl Inside {
     pub fn open(path: &Path, ifname: &str) -> Result<Self, Error> {
-        let unreachable = |cause| Error::Unreachable {
-            path: path.to_owned(),
-            cause,
-        };
-        let netns = netns_rs::get_from_path(path).map_err(unreachable)?;
-        if netns == netns_rs::get_from_current_thread().map_err(unreachable)? {
-            return Err(Error::Host(path.to_owned()));
-        }
-        let mut socket = netns.run(|_| RouteSocket::open()).map_err(unreachable)??;
+        let mut socket = within(path, RouteSocket::open)??;
         let link = socket.link_by_name(ifname)?;
         Ok(Self {
             socket,
@@ -236,14 +241,24 @@ impl Census {
             return Some(path.clone());
         }
         let id = self.host_end(sandbox)?.peer?.netns?;
-        let files = self.files.get_or_init(|| {
+        self.files(socket).get(&id).cloned()
+    }
+
+    /// The files of the namespaces that host links lead to.
+    pub fn namespaces(&self, socket: &mut RouteSocket) -> BTreeSet<PathBuf> {
+        let files = self.files(socket);
+        let ids = self.links.values().filter_map(|link| link.peer?.netns);
+        ids.filter_map(|id| files.get(&id).cloned()).collect()
+    }
+
+    fn files(&self, socket: &mut RouteSocket) -> &HashMap<i32, PathBuf> {
+        self.files.get_or_init(|| {
             let identified = netns_files().filter_map(|path| {
                 let file = fs::File::open(&path).ok()?;
                 Some((socket.netns_id(file.as_fd()).ok()??, path))
             });
             identified.collect()
-        });
-        files.get(&id).cloned()
+        })
     }
 
     pub fn enter(&self, socket: &mut RouteSocket, sandbox: &Sandbox) -> Result<Inside, Error> {

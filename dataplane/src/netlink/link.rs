@@ -113,6 +113,14 @@ impl RouteSocket {
         self.change(&what, Message::SetLink(message), 0)
     }
 
+    pub fn set_link_mtu(&mut self, link: &Link, mtu: u32) -> Result<()> {
+        self.set_link(link, "MTU", LinkAttribute::Mtu(mtu))
+    }
+
+    pub fn set_link_mac(&mut self, link: &Link, mac: &[u8]) -> Result<()> {
+        self.set_link(link, "MAC", LinkAttribute::Address(mac.to_vec()))
+    }
+
     /// Succeeds if the link is gone already.
     pub fn delete_link(&mut self, link: &Link) -> Result<()> {
         if link.kind == "openvswitch" {
@@ -142,6 +150,13 @@ impl RouteSocket {
             },
         )?;
         Ok(ids.first().copied())
+    }
+
+    fn set_link(&mut self, link: &Link, what: &str, attribute: LinkAttribute) -> Result<()> {
+        let mut message = by_index(link.index);
+        message.attributes.push(attribute);
+        let what = format!("set the {what} of {}", link.name);
+        self.change(&what, Message::SetLink(message), 0)
     }
 
     fn get_link(&mut self, message: LinkMessage) -> Result<Option<Link>> {

@@ -4,12 +4,14 @@ mod address;
 pub mod conntrack;
 mod inventory;
 mod link;
+mod neighbour;
 mod netfilter;
 pub mod nft;
 mod openvswitch;
 mod policy;
 mod route;
 mod socket;
+mod vxlan;
 
 use std::net::IpAddr;
 
@@ -21,11 +23,13 @@ use serde::{Deserialize, Serialize};
 pub use self::address::Address;
 pub use self::inventory::Inventory;
 pub use self::link::{Link, Peer};
+pub use self::neighbour::{Mac, Neighbour, NeighbourTable};
 pub use self::netfilter::NetfilterSocket;
-pub use self::policy::PolicyRule;
+pub use self::policy::{PolicyRule, Selector};
 pub use self::route::{Lookup, MAIN_TABLE, Route, RouteFilter, RouteKind};
 pub use self::socket::{Error, Result};
 use self::socket::{Request, Socket};
+pub use self::vxlan::Vxlan;
 
 /// An IP version.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]

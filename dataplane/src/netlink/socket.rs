@@ -44,7 +44,7 @@ impl Error {
         }
     }
 
-    pub(super) fn io(what: &str) -> impl Fn(io::Error) -> Self {
+    pub(crate) fn io(what: &str) -> impl Fn(io::Error) -> Self {
         move |error| Self::new(what, Errno::from_raw(error.raw_os_error().unwrap_or(0)))
     }
 

@@ -7,6 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use berth_conflist::entry::PrimaryName;
+use ipnetwork::IpNetwork;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, socket};
 
 use super::{Primary, Signal};
@@ -71,12 +72,17 @@ impl Progress {
 
 /// Whether the blackhole over one of this node's address blocks is in.
 pub fn has_block_route(routes: &mut RouteSocket) -> Result<bool> {
+    Ok(!blocks(routes)?.is_empty())
+}
+
+/// This node's address blocks, by the blackholes over them.
+pub fn blocks(routes: &mut RouteSocket) -> Result<Vec<IpNetwork>> {
     let blackholes = routes.routes(RouteFilter {
         kind: Some(RouteKind::BlackHole),
         ..RouteFilter::default()
     })?;
-    let mut protocols = blackholes.iter().map(|route| route.protocol);
-    Ok(protocols.any(|protocol| CALICO.direct_protocols.contains(&protocol)))
+    let own = (blackholes.iter()).filter(|route| CALICO.direct_protocols.contains(&route.protocol));
+    Ok(own.map(|route| route.destination).collect())
 }
 
 /// BIRD makes its socket before it reads its configuration, and leaves it when it ends for want of

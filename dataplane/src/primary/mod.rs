@@ -11,6 +11,7 @@ mod weave;
 
 use berth_conflist::entry::PrimaryName;
 
+pub use self::calico::blocks as calico_blocks;
 pub use self::calico::{BIRD as BIRD_ROUTE, FELIX as FELIX_ROUTE, IPIP};
 pub use self::flannel::{Lease, SUBNET_ENV};
 pub use self::path::{Fault, Hop, Proof, Way};

@@ -8,6 +8,8 @@ use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
 use nix::libc;
 use nix::poll::{PollFd, PollFlags};
 
+use crate::netlink::attribute;
+
 const GROUPS: [u32; 7] = [
     libc::RTNLGRP_LINK,
     libc::RTNLGRP_IPV4_IFADDR,
@@ -22,9 +24,12 @@ const GROUPS: [u32; 7] = [
 pub(super) const MAX_READS: usize = 1024;
 /// Only the start of a notification is read; the kernel discards the rest.
 const READ_BYTES: usize = 8192;
-/// Where `ifinfomsg` and `ifaddrmsg` both hold the link's index.
+/// Where `ifinfomsg`, `ifaddrmsg` and `ndmsg` all hold the link's index.
 const INDEX: std::ops::Range<usize> = 4..8;
 const RTMSG_BYTES: usize = 12;
+const NETCONFMSG_BYTES: usize = 4;
+const NETCONFA_IFINDEX: u16 = 1;
+const RTM_DELNETCONF: u16 = 81;
 
 /// Where to look again. Links are given by index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -34,6 +39,8 @@ pub enum Change {
     /// A route out of this link; `None` for a blackhole or several next hops.
     Route(Option<u32>),
     Rule,
+    /// One of this link's neighbours or sysctls; see [`Network::with_details`].
+    Detail(u32),
     /// Events were lost: anything may have changed.
     Lost,
 }
@@ -47,6 +54,13 @@ impl Network {
     /// Subscribes. Look at the kernel after this, never only before.
     pub fn open() -> io::Result<Self> {
         subscribe().map(|socket| Self { socket })
+    }
+
+    /// Also hears of neighbours, which change all the time, and of the sysctls that have events.
+    pub fn with_details(self) -> io::Result<Self> {
+        self.socket.add_membership(libc::RTNLGRP_NEIGH)?;
+        self.socket.add_membership(libc::RTNLGRP_IPV4_NETCONF)?;
+        Ok(self)
     }
 
     pub fn descriptor(&self) -> PollFd<'_> {
@@ -108,6 +122,11 @@ fn change(kind: u16, payload: &[u8]) -> Option<Change> {
             Some(Change::Route(link))
         }
         libc::RTM_NEWRULE | libc::RTM_DELRULE => Some(Change::Rule),
+        libc::RTM_NEWNEIGH | libc::RTM_DELNEIGH | libc::RTM_GETNEIGH => index().map(Change::Detail),
+        libc::RTM_NEWNETCONF | RTM_DELNETCONF => {
+            let index = attribute(payload.get(NETCONFMSG_BYTES..)?, NETCONFA_IFINDEX)?;
+            parse_u32(index).ok().map(Change::Detail)
+        }
         _ => None,
     }
 }

@@ -23,6 +23,9 @@ pub enum Field {
     Protocol,
     DestinationPort,
     InputLink,
+    OutputLink,
+    /// The id in the VXLAN header that follows a UDP header.
+    TunnelId,
     /// The caller's IPv4 address before any translation.
     OriginalSource,
     /// The IPv4 address to which replies are sent.
@@ -32,6 +35,10 @@ pub enum Field {
     IpVersion,
     Labels,
     DestinationType,
+    /// The flow's status bits.
+    Status,
+    /// Whether the route back to the source leaves by the link that the packet came in on.
+    ReversePath,
 }
 
 /// One expression. Values travel in the first registers.
@@ -49,6 +56,8 @@ enum Step {
     Dnat(Family),
     Masquerade,
     Verdict(Verdict),
+    Snat(Family),
+    Untrack,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -78,11 +87,19 @@ impl Rule {
     }
 
     pub fn input_link(self, pattern: &LinkPattern) -> Self {
+        self.link(Field::InputLink, pattern)
+    }
+
+    pub fn output_link(self, pattern: &LinkPattern) -> Self {
+        self.link(Field::OutputLink, pattern)
+    }
+
+    fn link(self, field: Field, pattern: &LinkPattern) -> Self {
         let mut name = pattern.name.as_bytes().to_vec();
         if !pattern.prefix {
             name.resize(libc::IFNAMSIZ, 0);
         }
-        self.is(Field::InputLink, &name)
+        self.is(field, &name)
     }
 
     /// Inverts the test before it.
@@ -103,6 +120,28 @@ impl Rule {
     pub fn labelled(self, bit: u8) -> Self {
         let masked = self.load(&[Field::Labels]).step(Step::Mask(label(bit)));
         masked.step(Step::Compare(false, vec![0; size_of::<u128>()]))
+    }
+
+    /// The flow's destination was translated.
+    pub fn translated(self) -> Self {
+        let masked =
+            (self.load(&[Field::Status])).step(Step::Mask(STATUS_DNAT.to_ne_bytes().into()));
+        masked.step(Step::Compare(false, vec![0; size_of::<u32>()]))
+    }
+
+    /// What strict `rp_filter` drops, in either family.
+    pub fn off_reverse_path(self) -> Self {
+        self.is(Field::ReversePath, &0_u32.to_ne_bytes())
+    }
+
+    /// Translates the source to itself, so that no later chain masquerades it.
+    pub fn keep_source(self, family: Family) -> Self {
+        self.load(&[Field::Source(family)]).step(Step::Snat(family))
+    }
+
+    /// Hides the packet from conntrack, and so from all translation.
+    pub fn untrack(self) -> Self {
+        self.step(Step::Untrack)
     }
 
     pub fn in_set(self, key: &[Field], set: &'static str) -> Self {
@@ -179,6 +218,8 @@ const CT_KEY: u16 = 2;
 const CT_DIRECTION: u16 = 3;
 const CT_SREG: u16 = 4;
 const CT_KEY_DIRECTION: u32 = 1;
+const CT_KEY_STATUS: u32 = 2;
+const STATUS_DNAT: u32 = 1 << 5;
 const CT_KEY_LABELS: u32 = 13;
 const CT_KEY_SOURCE: u32 = 19;
 const CT_KEY_DESTINATION: u32 = 20;
@@ -187,10 +228,14 @@ const FIB_RESULT: u16 = 2;
 const FIB_FLAGS: u16 = 3;
 const FIB_ADDRESS_TYPE: u32 = 3;
 const FIB_OF_DESTINATION: u32 = 2;
+const FIB_LINK: u32 = 1;
+const FIB_OF_SOURCE: u32 = 1;
+const FIB_BY_INPUT_LINK: u32 = 8;
 const NAT_TYPE: u16 = 1;
 const NAT_FAMILY: u16 = 2;
 const NAT_ADDRESS: u16 = 3;
 const NAT_PORT: u16 = 5;
+const NAT_SOURCE: u32 = 0;
 const NAT_DESTINATION: u32 = 1;
 const NETWORK_HEADER: u32 = 1;
 const TRANSPORT_HEADER: u32 = 2;
@@ -254,6 +299,15 @@ impl Step {
                     number(NAT_PORT, register(family.width() as u32 / 4)),
                 ],
             ),
+            Self::Snat(family) => untyped(
+                "nat",
+                vec![
+                    number(NAT_TYPE, NAT_SOURCE),
+                    number(NAT_FAMILY, nfproto(*family).into()),
+                    number(NAT_ADDRESS, register(0)),
+                ],
+            ),
+            Self::Untrack => untyped("notrack", Vec::new()),
             Self::Masquerade => untyped("masq", Vec::new()),
         }
     }
@@ -269,23 +323,26 @@ impl Field {
                 .extend(direction.map(|direction| DefaultNla::new(CT_DIRECTION, vec![direction])));
             untyped("ct", attributes)
         };
+        let fib = |result, flags| {
+            let attributes = [(FIB_DREG, into), (FIB_RESULT, result), (FIB_FLAGS, flags)];
+            untyped(
+                "fib",
+                attributes.map(|(kind, value)| number(kind, value)).into(),
+            )
+        };
         match self {
             Self::Protocol => meta(MetaKey::L4Proto),
             Self::IpVersion => meta(MetaKey::Nfproto),
             Self::InputLink => meta(MetaKey::Iifname),
+            Self::OutputLink => meta(MetaKey::Oifname),
             Self::Labels => flow(CT_KEY_LABELS, None),
             Self::Direction => flow(CT_KEY_DIRECTION, None),
             Self::OriginalSource => flow(CT_KEY_SOURCE, Some(0)),
             Self::ReplyDestination => flow(CT_KEY_DESTINATION, Some(1)),
-            Self::DestinationType => untyped(
-                "fib",
-                vec![
-                    number(FIB_DREG, into),
-                    number(FIB_RESULT, FIB_ADDRESS_TYPE),
-                    number(FIB_FLAGS, FIB_OF_DESTINATION),
-                ],
-            ),
-            Self::Source(_) | Self::Destination(_) | Self::DestinationPort => {
+            Self::Status => flow(CT_KEY_STATUS, None),
+            Self::DestinationType => fib(FIB_ADDRESS_TYPE, FIB_OF_DESTINATION),
+            Self::ReversePath => fib(FIB_LINK, FIB_OF_SOURCE | FIB_BY_INPUT_LINK),
+            Self::Source(_) | Self::Destination(_) | Self::DestinationPort | Self::TunnelId => {
                 self.payload([Payload::DestinationRegister(into.into())])
             }
         }
@@ -297,6 +354,7 @@ impl Field {
             Self::Destination(Family::V4) => (NETWORK_HEADER, 16, 4),
             Self::Source(Family::V6) => (NETWORK_HEADER, 8, 16),
             Self::Destination(Family::V6) => (NETWORK_HEADER, 24, 16),
+            Self::TunnelId => (TRANSPORT_HEADER, 12, 3),
             _ => (TRANSPORT_HEADER, 2, 2),
         };
         let place = [
