@@ -15,6 +15,10 @@ targets: null
 # Routes to add in every pod, such as {dst: 10.71.0.0/16, mtu: 1340}.
 routes: []
 
+# Remote networks that pods and nodes reach through a gateway pod, whose namespace must exist. See docs/fabric.md.
+#   - {name: milan, gateway: {namespace: vpn, selector: app=gateway}, cidrs: [10.71.0.0/16]}
+fabrics: []
+
 # Serve hostPorts even where the primary's chain has no portmap.
 hostPorts: false
 

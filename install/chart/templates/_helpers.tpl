@@ -69,6 +69,7 @@ imagePullSecrets:
 {{- define "berth.config" -}}
 {{- $config := pick .Values "mode" "routes" "hostPorts" "startupTaint" -}}
 {{- if kindIs "slice" .Values.targets }}{{ $_ := set $config "targets" .Values.targets }}{{ end -}}
+{{- with .Values.fabrics }}{{ $_ := set $config "fabrics" . }}{{ end -}}
 {{ toYaml $config }}
 {{- end }}
 
@@ -80,6 +81,7 @@ imagePullSecrets:
 {{- else -}}
   {{- $namespaces = list "kube-system" -}}
 {{- end -}}
+{{- range .Values.fabrics }}{{ $namespaces = append $namespaces .gateway.namespace }}{{ end -}}
 {{ $namespaces | uniq | toJson }}
 {{- end }}
 

@@ -27,6 +27,15 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  {{- if .Values.fabrics }}
+  # The ranges that a fabric may not overlap.
+  - apiGroups: [networking.k8s.io]
+    resources: [servicecidrs]
+    verbs: [list, watch]
+  - apiGroups: [crd.projectcalico.org]
+    resources: [ippools]
+    verbs: [list, watch]
+  {{- end }}
 ---
 {{ include "berth.binding" (dict "root" . "kind" "ClusterRole" "name" "berth-agent") }}
 {{- range include "berth.watchedNamespaces" . | fromJsonArray }}

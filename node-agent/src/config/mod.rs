@@ -1,5 +1,6 @@
 //! Flags and the config file, as validated settings.
 
+mod fabric;
 mod flags;
 mod target;
 
@@ -14,6 +15,7 @@ use berth_conflist::entry::Route;
 use serde::{Deserialize, Deserializer, Serialize, de};
 use serde_saphyr::UserMessageFormatter;
 
+pub use fabric::Fabric;
 pub use flags::Flags;
 pub use target::{Destination, PodSelector, Probe, Target};
 
@@ -40,6 +42,8 @@ pub struct Config {
     pub targets: Option<Vec<Target>>,
     #[serde(deserialize_with = "routes")]
     pub routes: Vec<Route>,
+    #[serde(deserialize_with = "fabric::fabrics")]
+    pub fabrics: Vec<Fabric>,
     /// Take hostPorts even where the primary's chain has no portmap.
     pub host_ports: bool,
     /// The key of the taint to remove from a ready Node; `None` for the default, empty for none.

@@ -49,7 +49,7 @@ struct Keys {
 
 #[derive(Deserialize)]
 #[serde(try_from = "String")]
-struct Name(String);
+pub(super) struct Name(pub String);
 
 #[derive(Deserialize)]
 #[serde(try_from = "String")]

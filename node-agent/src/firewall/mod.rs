@@ -20,7 +20,8 @@ pub use trace::{Fate, Packet, Place};
 use crate::host::tool;
 
 pub use model::{
-    Action, Backend, Base, Chain, Edit, Family, Hook, Match, Rule, Table, TableId, Test, span,
+    Accept, Action, Backend, Base, Chain, Edit, Family, Hook, Match, Rule, Table, TableId, Test,
+    span,
 };
 
 #[derive(Debug, thiserror::Error)]

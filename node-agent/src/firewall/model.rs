@@ -90,13 +90,14 @@ impl Table {
             .flat_map(|chain| chain.rules.iter().map(move |rule| (chain, rule)))
     }
 
-    /// The table as those of `edits` that concern it would leave it.
+    /// The table as the deletions among `edits` that concern it would leave it.
     pub fn after(&self, edits: &[&(TableId, Edit)]) -> Self {
         let (mut chains, mut rules) = (HashSet::new(), HashSet::new());
         for (_, edit) in edits.iter().filter(|(id, _)| *id == self.id) {
             match edit {
                 Edit::DeleteRule { chain, rule } => _ = rules.insert((chain, &rule.text)),
                 Edit::DeleteChain(chain) => _ = chains.insert(chain),
+                Edit::InsertRule { .. } => {}
                 Edit::DeleteTable => chains.extend(self.chains.iter().map(|chain| &chain.name)),
             }
         }
@@ -303,4 +304,35 @@ pub enum Edit {
     DeleteChain(String),
     /// Native nftables only.
     DeleteTable,
+    InsertRule {
+        chain: String,
+        /// The next rule's handle, or in iptables its number once the deletions are done. `None`
+        /// for the chain's end.
+        before: Option<u64>,
+        accept: Accept,
+    },
+}
+
+/// The one kind of rule that berth puts among other programs': it passes the packets of its own links.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Accept {
+    pub link_prefix: &'static str,
+    /// What comes in by those links, as opposed to what leaves by them.
+    pub inbound: bool,
+    pub comment: &'static str,
+}
+
+impl Accept {
+    pub fn is(&self, rule: &Rule) -> bool {
+        let links = vec![format!("{}*", self.link_prefix)];
+        let test = if self.inbound {
+            Test::InLink(links)
+        } else {
+            Test::OutLink(links)
+        };
+        let negated = false;
+        rule.comment == self.comment
+            && rule.action == Action::Accept
+            && rule.matches == [Match { negated, test }]
+    }
 }

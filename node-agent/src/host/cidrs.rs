@@ -32,7 +32,7 @@ pub struct CidrFlags {
 }
 
 /// A range decides what `reset` removes, so a slip in typing one is refused.
-fn parse(text: &str) -> Result<IpNetwork, String> {
+pub fn parse(text: &str) -> Result<IpNetwork, String> {
     let network: IpNetwork = (text.trim().parse().ok().filter(|_| text.contains('/')))
         .ok_or("expected a range such as 10.244.0.0/16")?;
     if network.prefix() == 0 {
@@ -99,6 +99,10 @@ impl Ranges {
     pub fn covering(&self, network: IpNetwork) -> Option<&Range> {
         self.found.iter().find(|range| covers(range.cidr, network))
     }
+}
+
+pub fn overlap(one: IpNetwork, other: IpNetwork) -> bool {
+    covers(one, other) || covers(other, one)
 }
 
 pub fn covers(outer: IpNetwork, inner: IpNetwork) -> bool {

@@ -101,6 +101,12 @@ impl Metrics {
             "The path's route, source and probe are all right",
             paths,
         );
+        let fabrics = status.facts.fabrics.iter();
+        self.gauges(
+            "fabric_ready",
+            "Probes cross the fabric's tunnel and come back",
+            fabrics.map(|fabric| (labels([("fabric", &fabric.name)]), fabric.ready.into())),
+        );
     }
 
     fn work(&mut self, pulse: &Pulse) {

@@ -13,6 +13,7 @@ use kube::{Api, Client};
 use tokio::sync::watch;
 
 use super::client::Failure;
+use super::fabric;
 use super::marks::{MODE_LABEL, Marks};
 use super::memory::{Label, Memory};
 use super::watch::follow;
@@ -27,10 +28,11 @@ const MAX_PODS: usize = 8;
 /// What the tasks have learned.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Known {
-    memory: Memory,
+    pub(super) memory: Memory,
     /// `None` until the Node has been read, and while it does not exist.
     pub marks: Option<Marks>,
-    failures: BTreeMap<Request, Failure>,
+    pub(super) fabric: fabric::Heard,
+    pub(super) failures: BTreeMap<Request, Failure>,
 }
 
 /// Something that the agent asks of the API server.
@@ -39,6 +41,8 @@ pub enum Request {
     ReadNode,
     WriteNode,
     Target(String),
+    /// Named as a finding's object.
+    Fabric(String),
 }
 
 impl Known {
@@ -85,6 +89,8 @@ impl Known {
         let mut targets: Vec<PodTarget> = wanted(config).into_iter().map(target).collect();
         // Nobody asked for the default target, so a cluster without DNS pods is not at fault.
         targets.retain(|target| config.targets.is_some() || !target.addresses.is_empty());
+        let (fabric, gateways) = self.fabric_input(node, config);
+        targets.extend(gateways);
         let mut findings = Vec::from_iter(self.label_finding(node));
         // In remove mode a finding means that something is left.
         if self.mode().unwrap_or(config.mode) != Mode::Remove {
@@ -93,6 +99,7 @@ impl Known {
         Cluster {
             mode: self.mode(),
             targets,
+            fabric: Some(fabric),
             findings,
         }
     }
@@ -144,6 +151,10 @@ impl Known {
                 Request::Target(name) => (
                     format!("target {name}"),
                     "correct its selector, or let the agent list pods in its namespace",
+                ),
+                Request::Fabric(object) => (
+                    object.clone(),
+                    "check the gateway's selector, and the agent's roles against the chart's",
                 ),
                 _ => (
                     "Kubernetes".to_owned(),
@@ -221,7 +232,17 @@ impl Feed {
     }
 
     pub async fn run(self) {
-        tokio::join!(self.follow_node(), self.follow_targets(), self.pass_on());
+        let fabrics = fabric::Watches {
+            client: &self.client,
+            node: &self.node,
+            known: &self.known,
+        };
+        tokio::join!(
+            self.follow_node(),
+            self.follow_targets(),
+            fabrics.run(self.config.clone()),
+            self.pass_on()
+        );
     }
 
     pub fn tell_loop(&self) {

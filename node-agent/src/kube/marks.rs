@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use berth_dataplane::finding::Severity;
+use ipnetwork::IpNetwork;
 use k8s_openapi::api::core::v1::{Node, Taint};
 use kube::api::{Patch, PatchParams};
 use kube::{Api, ResourceExt};
@@ -19,6 +20,7 @@ pub const DEFAULT_TAINT: &str = "berth.cni/not-ready";
 const PREFIX: &str = "berth.cni/";
 const SOURCES: &str = "berth.cni/sources";
 const REPORT: &str = "berth.cni/status";
+pub(super) const FABRIC: &str = "berth.cni/fabric";
 const CONDITION: &str = "BerthReady";
 const VERSION: u32 = 1;
 const MAX_REASONS: usize = 10;
@@ -30,6 +32,7 @@ pub struct Marks {
     pub label: Option<String>,
     pub written: Written,
     pub taints: Vec<Taint>,
+    pub pod_cidrs: Vec<IpNetwork>,
     resource_version: Option<String>,
 }
 
@@ -109,6 +112,9 @@ impl Marks {
                 .as_ref()
                 .and_then(|spec| spec.taints.clone())
                 .unwrap_or_default(),
+            pod_cidrs: (node.spec.iter().flat_map(|spec| &spec.pod_cidrs).flatten())
+                .filter_map(|cidr| cidr.parse().ok())
+                .collect(),
             resource_version: node.resource_version(),
         }
     }
@@ -218,8 +224,17 @@ impl Written {
                 message: format!("{summary} (boot {})", status.boot_id),
             }),
             annotations: [(SOURCES, sources), (REPORT, json!(report))]
+                .into_iter()
+                // A stopped agent's tunnels still carry traffic.
+                .chain(
+                    status
+                        .facts
+                        .member
+                        .as_ref()
+                        .map(|member| (FABRIC, json!(member))),
+                )
                 .map(|(key, value)| (key.to_owned(), value.to_string()))
-                .into(),
+                .collect(),
         }
     }
 

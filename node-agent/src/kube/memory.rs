@@ -7,6 +7,7 @@ use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
+use crate::reconcile::fabric::Range;
 use crate::state;
 
 /// A volume that lasts as long as the agent's pod. The agent never creates it.
@@ -19,6 +20,9 @@ pub struct Memory {
     pub label: Label,
     /// By target.
     pub addresses: BTreeMap<String, Vec<IpAddr>>,
+    /// The cluster's ranges, by the kind of object that holds them.
+    #[serde(default)]
+    pub ranges: BTreeMap<String, Vec<Range>>,
 }
 
 /// The Node's mode label.
@@ -45,9 +49,10 @@ impl Memory {
         match serde_json::from_slice::<Stored>(&bytes) {
             Ok(stored) if stored.version != VERSION => Self::default(),
             Ok(stored) if stored.boot_id == state::boot_id() => stored.memory,
-            // The label outlives a reboot. Pods' addresses may not.
+            // The label and the ranges outlive a reboot. Pods' addresses may not.
             Ok(stored) => Self {
                 label: stored.memory.label,
+                ranges: stored.memory.ranges,
                 ..Self::default()
             },
             Err(_) => Self::default(),

@@ -4,6 +4,7 @@
 
 mod client;
 mod events;
+mod fabric;
 mod inputs;
 pub mod marks;
 mod memory;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, Client};
 use tokio::sync::{oneshot, watch};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::client::{Failure, Retry};
 use super::inputs::{Known, Request};
@@ -17,6 +17,8 @@ use crate::status::Status;
 
 /// The pause after a write, which bounds what a flapping node costs the API server.
 const PACE: Duration = Duration::from_secs(1);
+/// The same when a fabric's gateway is waiting for the next write.
+const HASTE: Duration = Duration::from_millis(200);
 /// How often to see whether the loop has stalled.
 const PULSE_CHECK: Duration = Duration::from_secs(15);
 const CONFLICT: u16 = 409;
@@ -65,6 +67,7 @@ impl Publisher {
         loop {
             known.mark_unchanged();
             let stalled = !self.channels.pulse.borrow().is_alive();
+            let member = self.channels.status.borrow().facts.member.clone();
             let outcome = self.write(stalled.then_some(State::AgentStalled)).await;
             let failure = outcome
                 .clone()
@@ -73,7 +76,12 @@ impl Publisher {
             self.known
                 .send_if_modified(|known| known.note(Request::WriteNode, failure));
             match outcome {
-                Ok(true) => sleep(PACE).await,
+                Ok(true) => {
+                    sleep(HASTE).await;
+                    let mut status = self.channels.status.clone();
+                    let moved = status.wait_for(|status| status.facts.member != member);
+                    drop(timeout(PACE - HASTE, moved).await);
+                }
                 Ok(false) => {}
                 Err(_) => {
                     retry.pause().await;

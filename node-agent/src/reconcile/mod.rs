@@ -2,6 +2,7 @@
 
 mod backoff;
 pub mod chain;
+pub mod fabric;
 pub mod paths;
 mod pods;
 
@@ -24,6 +25,7 @@ pub fn all(_flags: &Flags) -> anyhow::Result<Vec<Box<dyn Reconciler>>> {
         Box::new(chain::Chain::new()?),
         Box::new(pods::Pods::new()?),
         Box::new(paths::Paths::new()?),
+        Box::new(fabric::Fabrics::new()),
     ])
 }
 
@@ -85,6 +87,7 @@ pub struct Cluster {
     /// Overrides the config's mode.
     pub mode: Option<Mode>,
     pub targets: Vec<PodTarget>,
+    pub fabric: Option<fabric::Input>,
     pub findings: Vec<Finding>,
 }
 

@@ -9,9 +9,12 @@ use std::path::PathBuf;
 use berth_conflist::chain::Active;
 use berth_conflist::entry::{Gate, PrimaryName};
 use berth_dataplane::finding::{Finding, Severity};
+use berth_dataplane::primary::Way;
+use ipnetwork::IpNetwork;
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Mode, Probe};
+use crate::config::{self, Mode, Probe};
+use crate::reconcile::fabric::Member;
 pub use timeline::{Event, PodRef, Timeline};
 
 /// The code of the finding that the agent observes only because it has not read its Node yet.
@@ -47,6 +50,10 @@ pub struct Facts {
     pub chain: Chain,
     pub pods: Pods,
     pub ports: Vec<Port>,
+    pub fabrics: Vec<Fabric>,
+    /// What the fabrics' gateways need to know of this node.
+    #[serde(skip)]
+    pub member: Option<Member>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -79,6 +86,28 @@ pub struct Path {
     pub device: Option<String>,
     pub probe: Probe,
     /// Why the path is not ready.
+    pub reason: Option<String>,
+    /// The primary's route and its source as they are now, whether or not a probe is answered.
+    #[serde(skip)]
+    pub way: Option<Way>,
+}
+
+/// This node's end of a fabric.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Fabric {
+    pub name: String,
+    /// Probes cross the tunnel and come back.
+    pub ready: bool,
+    pub cidrs: Vec<IpNetwork>,
+    /// The pod, as `namespace/name`.
+    pub gateway: Option<String>,
+    /// The addresses between which the tunnel runs.
+    pub source: Option<IpAddr>,
+    pub remote: Option<IpAddr>,
+    pub device: Option<String>,
+    pub mtu: Option<u32>,
+    /// Why the fabric is not ready.
     pub reason: Option<String>,
 }
 
@@ -156,7 +185,10 @@ impl Status {
 
     /// Settled, with nothing wrong and every path proven.
     pub fn is_good(&self) -> bool {
-        self.is_settled() && !self.degraded && self.facts.paths.iter().all(|path| path.ready)
+        self.is_settled()
+            && !self.degraded
+            && self.facts.paths.iter().all(|path| path.ready)
+            && self.facts.fabrics.iter().all(|fabric| fabric.ready)
     }
 
     /// Whether the agent has done what its mode asks, so that a rollout may go on.
@@ -201,6 +233,16 @@ impl Facts {
     /// The part whose change concerns reconcilers other than its writer.
     pub fn shared(&self) -> impl PartialEq + use<> {
         let tunnels = self.primary.tunnels.clone();
-        (self.chain.clone(), tunnels, self.pods.attached == 0)
+        let to_gateways = self
+            .paths
+            .iter()
+            .filter(|path| path.target.starts_with(config::Fabric::TARGET_PREFIX));
+        let to_gateways: Vec<_> = to_gateways.cloned().collect();
+        (
+            self.chain.clone(),
+            tunnels,
+            to_gateways,
+            self.pods.attached == 0,
+        )
     }
 }

@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Formatter};
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use super::{Chain, Event, Path, Port, Primary, Status};
+use super::{Chain, Event, Fabric, Path, Port, Primary, Status};
 use crate::output::{printable, table};
 
 /// A media server's thousands of ports are left to the JSON form.
@@ -31,6 +31,10 @@ impl Display for Status {
         if !facts.paths.is_empty() {
             let header = ["TARGET", "DESTINATION", "SOURCE", "DEVICE", "STATE"];
             write!(f, "\n{}", table(header, facts.paths.iter().map(path)))?;
+        }
+        if !facts.fabrics.is_empty() {
+            let header = ["FABRIC", "GATEWAY", "SOURCE", "DEVICE", "MTU", "STATE"];
+            write!(f, "\n{}", table(header, facts.fabrics.iter().map(fabric)))?;
         }
         if !facts.ports.is_empty() {
             let rows = facts.ports.iter().take(MAX_PORT_ROWS).map(port);
@@ -88,17 +92,28 @@ fn chain(chain: &Chain) -> String {
 }
 
 fn path(path: &Path) -> [String; 5] {
-    let state = match &path.reason {
-        Some(reason) => format!("not ready: {reason}"),
-        None => "ready".to_owned(),
-    };
     [
         path.target.clone(),
         or_dash(path.destination),
         or_dash(path.source),
         or_dash(path.device.as_ref()),
-        state,
+        state(path.reason.as_deref()),
     ]
+}
+
+fn fabric(fabric: &Fabric) -> [String; 6] {
+    [
+        fabric.name.clone(),
+        or_dash(fabric.gateway.as_ref()),
+        or_dash(fabric.source),
+        or_dash(fabric.device.as_ref()),
+        or_dash(fabric.mtu),
+        state(fabric.reason.as_deref()),
+    ]
+}
+
+fn state(reason: Option<&str>) -> String {
+    reason.map_or("ready".to_owned(), |reason| format!("not ready: {reason}"))
 }
 
 fn port(port: &Port) -> [String; 4] {

@@ -9,7 +9,7 @@ use ipnetwork::IpNetwork;
 use nix::libc::RTPROT_KERNEL;
 
 use super::{Case, Code, Outcome, lines, word};
-use crate::host::cidrs::{Cidrs, Range, covers};
+use crate::host::cidrs::{Cidrs, Range, covers, overlap};
 use crate::leftovers::{Cni, Item};
 
 /// Links on which kube-proxy, kube-router and NodeLocal DNSCache put service addresses.
@@ -19,7 +19,7 @@ const SERVICE_LINKS: [&str; 3] = ["kube-ipvs0", "kube-dummy-if", "nodelocaldns"]
 pub fn hit(cidrs: &Cidrs, network: IpNetwork) -> Option<(&'static str, &Range)> {
     let pods = cidrs.pods.found.iter().map(|range| ("pod", range));
     let mut ranges = pods.chain(cidrs.services.found.iter().map(|range| ("service", range)));
-    ranges.find(|(_, range)| covers(range.cidr, network) || covers(network, range.cidr))
+    ranges.find(|(_, range)| overlap(range.cidr, network))
 }
 
 pub fn ranges(case: &Case<'_>, outcome: &mut Outcome) {

@@ -5,7 +5,7 @@ mod parse;
 use std::fmt::Write;
 use std::{fs, io};
 
-use super::{Backend, Edit, Error, Family, Table, TableId, tool};
+use super::{Accept, Backend, Edit, Error, Family, Table, TableId, tool};
 
 /// The tables that iptables has, in either backend.
 pub const TABLES: [&str; 5] = ["raw", "mangle", "nat", "filter", "security"];
@@ -80,6 +80,24 @@ fn script(id: &TableId, edits: &[Edit]) -> Result<String, Error> {
             Edit::DeleteChain(chain) => writeln!(flushes, "-F {chain}")
                 .and(writeln!(deletes, "-X {chain}"))
                 .is_ok(),
+            Edit::InsertRule {
+                chain,
+                before,
+                accept,
+            } => {
+                let place = before.map_or(format!("-A {chain}"), |at| format!("-I {chain} {at}"));
+                let Accept {
+                    link_prefix,
+                    inbound,
+                    comment,
+                } = accept;
+                let side = if *inbound { "-i" } else { "-o" };
+                writeln!(
+                    rules,
+                    "{place} {side} {link_prefix}+ -m comment --comment \"{comment}\" -j ACCEPT"
+                )
+                .is_ok()
+            }
             _ => false,
         };
         if !written {

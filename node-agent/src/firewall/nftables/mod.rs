@@ -65,6 +65,26 @@ pub fn apply(edits: &[(&TableId, &Edit)]) -> Result<(), Error> {
                 flushes.push(json!({"flush": chain}));
                 deletes.push(json!({"delete": chain}));
             }
+            Edit::InsertRule {
+                chain,
+                before,
+                accept,
+            } => {
+                let key = if accept.inbound { "iifname" } else { "oifname" };
+                let links = format!("{}*", accept.link_prefix);
+                let test = json!({"op": "==", "left": {"meta": {"key": key}}, "right": links});
+                let mut rule = json!({
+                    "family": family, "table": table, "chain": chain, "comment": accept.comment,
+                    "expr": [{"match": test}, {"accept": null}],
+                });
+                rules.push(match before {
+                    None => json!({"add": {"rule": rule}}),
+                    Some(handle) => {
+                        rule["handle"] = json!(handle);
+                        json!({"insert": {"rule": rule}})
+                    }
+                });
+            }
             Edit::DeleteTable => {
                 deletes.push(json!({"delete": {"table": {"family": family, "name": table}}}))
             }

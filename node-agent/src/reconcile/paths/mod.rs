@@ -1,6 +1,6 @@
 //! Follows the primary, and proves the path to each target.
 
-mod prover;
+pub(super) mod prover;
 mod readiness;
 mod sources;
 mod track;

@@ -12,8 +12,9 @@ use crate::probe::Attempt;
 
 /// Between probes of a way that answers.
 const INTERVAL: Duration = Duration::from_secs(5);
-/// A probe due this soon is sent with the others, so that many paths cost one wake-up.
-const SLACK: Duration = Duration::from_secs(2);
+/// A probe due within this share of its interval is sent with the others, so that many paths cost
+/// one wake-up.
+const SLACK: f64 = 0.4;
 /// A new route often precedes the far end's by a moment, so retries start fast.
 const FIRST_RETRY: Duration = Duration::from_millis(20);
 const LONGEST_RETRY: Duration = Duration::from_secs(1);
@@ -43,6 +44,7 @@ pub struct Prover {
 
 /// When to probe, and what the answers so far amount to.
 struct Clock {
+    interval: Duration,
     next: Instant,
     proven: bool,
     /// Probes since the last answer, and when the first of them was sent.
@@ -59,6 +61,12 @@ impl Prover {
             error: None,
             clock: Clock::new(now),
         }
+    }
+
+    /// Probes a way that answers this often, for a break to be noticed sooner.
+    pub fn every(mut self, interval: Duration) -> Self {
+        self.clock.interval = interval;
+        self
     }
 
     pub fn descriptors(&self) -> impl Iterator<Item = PollFd<'_>> {
@@ -112,6 +120,7 @@ impl Prover {
 impl Clock {
     fn new(now: Instant) -> Self {
         Self {
+            interval: INTERVAL,
             next: now,
             proven: false,
             unanswered: None,
@@ -119,7 +128,7 @@ impl Clock {
     }
 
     fn answered(&mut self, now: Instant) {
-        self.next = now + INTERVAL;
+        self.next = now + self.interval;
         self.proven = true;
         self.unanswered = None;
     }
@@ -127,7 +136,7 @@ impl Clock {
     /// Whether to send a probe now; if so, it counts as sent.
     fn take_turn(&mut self, now: Instant) -> bool {
         let slack = if self.unanswered.is_none() {
-            SLACK
+            self.interval.mul_f64(SLACK)
         } else {
             Duration::ZERO
         };

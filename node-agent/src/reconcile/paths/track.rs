@@ -30,6 +30,7 @@ impl Track {
     /// Follows the kernel's present answer. Only an answered probe ever changes the source.
     pub fn follow(&mut self, destination: IpAddr, way: Way, pass: &mut Pass<'_>) {
         let (now, probe) = (Instant::now(), self.path.probe);
+        self.path.way = Some(way.clone());
         let prover = match &mut self.prover {
             Some(prover) if prover.way == way && prover.probe == probe => prover,
             other => other.insert(Prover::new(way.clone(), probe, destination, now)),
@@ -60,6 +61,7 @@ impl Track {
 
     pub fn block(&mut self, obstacle: Obstacle, pass: &mut Pass<'_>) {
         self.prover = None;
+        self.path.way = None;
         self.withdraw(obstacle, pass);
     }
 

@@ -1,0 +1,278 @@
+//! What the fabrics need from Kubernetes: their gateways, the cluster's ranges and, on a gateway's
+//! node alone, every node's end. With no fabric nothing is watched.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use futures_util::future::{join_all, pending};
+use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
+use kube::runtime::watcher;
+use kube::{Api, Client, ResourceExt};
+use tokio::sync::watch;
+
+use super::inputs::{Known, Request};
+use super::marks::FABRIC;
+use super::watch::follow;
+use crate::config::{Config, Fabric};
+use crate::reconcile::PodTarget;
+use crate::reconcile::fabric::{Gateway, Input, Member, Peer, Range};
+
+const NOT_FOUND: u16 = 404;
+
+/// A kind of object that holds ranges. A cluster may not have it.
+struct RangeKind {
+    group: &'static str,
+    kind: &'static str,
+    what: &'static str,
+}
+
+const RANGE_KINDS: [RangeKind; 2] = [
+    RangeKind {
+        group: "networking.k8s.io",
+        kind: "ServiceCIDR",
+        what: "the service range",
+    },
+    RangeKind {
+        group: "crd.projectcalico.org",
+        kind: "IPPool",
+        what: "Calico's pool",
+    },
+];
+
+/// What the watches have said.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Heard {
+    gateways: BTreeMap<String, Option<Gateway>>,
+    peers: Option<Arc<[Peer]>>,
+}
+
+impl Known {
+    /// The loop's input, and the targets whose paths lead to the gateways.
+    pub(super) fn fabric_input(&self, node: &str, config: &Config) -> (Input, Vec<PodTarget>) {
+        let Heard { gateways, peers } = self.fabric.clone();
+        let targets = config.fabrics.iter().filter_map(|fabric| {
+            Some(PodTarget {
+                name: fabric.target(),
+                probe: fabric.probe,
+                addresses: gateways.get(&fabric.name)?.as_ref()?.addresses(),
+            })
+        });
+        let targets = targets.collect();
+        let ranges = RANGE_KINDS
+            .iter()
+            .map(|each| self.memory.ranges.get(each.kind).cloned());
+        let input = Input {
+            node: node.to_owned(),
+            pod_cidrs: self.marks.as_ref().map(|marks| marks.pod_cidrs.clone()),
+            ranges: ranges
+                .collect::<Option<Vec<_>>>()
+                .map(|lists| lists.concat()),
+            gateways,
+            peers,
+        };
+        (input, targets)
+    }
+}
+
+pub struct Watches<'a> {
+    pub client: &'a Client,
+    pub node: &'a str,
+    pub known: &'a watch::Sender<Known>,
+}
+
+impl Watches<'_> {
+    pub async fn run(&self, mut config: watch::Receiver<Arc<Config>>) {
+        let mut earlier = Vec::new();
+        loop {
+            let fabrics = config.borrow_and_update().fabrics.clone();
+            self.known.send_modify(|known| {
+                let is_kept = |name: &String| {
+                    fabrics
+                        .iter()
+                        .any(|fabric| fabric.name == *name && earlier.contains(fabric))
+                };
+                known.fabric.gateways.retain(|name, _| is_kept(name));
+                known.fabric.peers = None;
+                known
+                    .failures
+                    .retain(|request, _| !matches!(request, Request::Fabric(_)));
+            });
+            let watches = async {
+                if !fabrics.is_empty() {
+                    tokio::join!(
+                        join_all(fabrics.iter().map(|fabric| self.follow_gateway(fabric))),
+                        join_all(RANGE_KINDS.iter().map(|kind| self.follow_ranges(kind))),
+                        self.follow_peers_when_hosting(),
+                    );
+                }
+                pending::<()>().await;
+            };
+            let changed = async {
+                config
+                    .wait_for(|config| config.fabrics != fabrics)
+                    .await
+                    .is_ok()
+            };
+            tokio::select! {
+                () = watches => {}
+                open = changed => if !open { return },
+            }
+            earlier = fabrics;
+        }
+    }
+
+    async fn follow_gateway(&self, fabric: &Fabric) {
+        let api = Api::namespaced(self.client.clone(), &fabric.gateway.namespace);
+        let filter = (watcher::Config::default().labels(&fabric.gateway.selector))
+            .fields("status.phase=Running");
+        follow(
+            api,
+            filter,
+            |pod| candidate(pod, fabric),
+            |news| {
+                self.known.send_modify(|known| {
+                    let failure = news.map(|pods| {
+                        // Of equals the first, by name, so that every node picks the same.
+                        let oldest = pods.values().min_by_key(|(created, _)| created);
+                        let oldest = oldest.map(|(_, gateway)| gateway.clone());
+                        known.fabric.gateways.insert(fabric.name.clone(), oldest);
+                    });
+                    known.note(
+                        Request::Fabric(format!("fabric {}", fabric.name)),
+                        failure.err(),
+                    );
+                });
+            },
+        )
+        .await;
+    }
+
+    async fn follow_ranges(&self, RangeKind { group, kind, what }: &RangeKind) {
+        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, "v1", kind));
+        let api = Api::<DynamicObject>::all_with(self.client.clone(), &resource);
+        follow(
+            api,
+            watcher::Config::default(),
+            |object| ranges(object, what),
+            |news| {
+                let news = match news {
+                    Ok(objects) => Ok(objects.values().flatten().cloned().collect()),
+                    Err(failure) if failure.code() == Some(NOT_FOUND) => Ok(Vec::new()),
+                    Err(failure) => Err(failure),
+                };
+                self.known.send_modify(|known| {
+                    let failure =
+                        news.map(|ranges| known.memory.ranges.insert((*kind).to_owned(), ranges));
+                    known.note(Request::Fabric(format!("{kind} objects")), failure.err());
+                });
+            },
+        )
+        .await;
+    }
+
+    async fn follow_peers_when_hosting(&self) {
+        let request = || Request::Fabric("Node objects".to_owned());
+        let mut known = self.known.subscribe();
+        let hosts = |known: &Known| {
+            known
+                .fabric
+                .gateways
+                .values()
+                .flatten()
+                .any(|gateway| gateway.node == self.node)
+        };
+        while known.wait_for(hosts).await.is_ok() {
+            let nodes = Api::all(self.client.clone());
+            let watch = follow(nodes, watcher::Config::default(), member, |news| {
+                self.known.send_modify(|known| {
+                    let failure = news.map(|nodes| known.fabric.peers = Some(peers(nodes)));
+                    known.note(request(), failure.err());
+                });
+            });
+            let left = async { known.wait_for(|known| !hosts(known)).await.is_ok() };
+            tokio::select! {
+                () = watch => {}
+                _ = left => {}
+            }
+            self.known.send_modify(|known| {
+                known.fabric.peers = None;
+                known.note(request(), None);
+            });
+        }
+    }
+}
+
+/// A ready pod with a namespace of its own, and when it was made.
+fn candidate(pod: &Pod, fabric: &Fabric) -> Option<(Option<Time>, Gateway)> {
+    let (spec, status) = (pod.spec.as_ref()?, pod.status.as_ref()?);
+    let mut conditions = status.conditions.iter().flatten();
+    let is_ready = conditions.any(|each| each.type_ == "Ready" && each.status == "True");
+    if !is_ready || spec.host_network == Some(true) || pod.metadata.deletion_timestamp.is_some() {
+        return None;
+    }
+    let mut addresses = status
+        .pod_ips
+        .iter()
+        .flatten()
+        .filter_map(|each| each.ip.parse().ok());
+    let is_carried = |ip: &IpAddr| {
+        fabric
+            .cidrs
+            .iter()
+            .any(|cidr| cidr.is_ipv4() == ip.is_ipv4())
+    };
+    let gateway = Gateway {
+        namespace: fabric.gateway.namespace.clone(),
+        name: pod.name_any(),
+        node: spec.node_name.clone()?,
+        address: addresses.next()?,
+        second: addresses.next().filter(is_carried),
+    };
+    Some((pod.creation_timestamp(), gateway))
+}
+
+/// A disabled pool is how Calico is told of a network that is not its own.
+fn ranges(object: &DynamicObject, what: &str) -> Option<Vec<Range>> {
+    let spec = object
+        .data
+        .get("spec")
+        .filter(|spec| spec["disabled"] != true)?;
+    let cidrs = spec["cidrs"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .chain([&spec["cidr"]]);
+    let ranges = cidrs.filter_map(|cidr| {
+        Some(Range {
+            cidr: cidr.as_str()?.parse().ok()?,
+            what: format!("{what} {}", object.name_any()),
+        })
+    });
+    Some(ranges.collect())
+}
+
+/// Whether the Node is ready, and what it has published.
+fn member(node: &Node) -> Option<(bool, Arc<Member>)> {
+    let member = Member::parse(node.annotations().get(FABRIC)?)?;
+    let mut conditions = node
+        .status
+        .iter()
+        .flat_map(|status| &status.conditions)
+        .flatten();
+    let is_ready = conditions.any(|each| each.type_ == "Ready" && each.status == "True");
+    Some((is_ready, Arc::new(member)))
+}
+
+/// Ready nodes first: a dead one's addresses may have been given out again.
+fn peers(nodes: &BTreeMap<String, (bool, Arc<Member>)>) -> Arc<[Peer]> {
+    let mut ranked: Vec<_> = nodes.iter().collect();
+    ranked.sort_by_key(|(_, (is_ready, _))| !is_ready);
+    let peer = |(node, (_, member)): (&String, &(bool, Arc<Member>))| Peer {
+        node: node.clone(),
+        member: Arc::clone(member),
+    };
+    ranked.into_iter().map(peer).collect()
+}

@@ -1,0 +1,108 @@
+//! The addresses that this node and its cluster use: which are its pods', and which a fabric may not take.
+
+use std::collections::BTreeSet;
+use std::env;
+use std::net::IpAddr;
+
+use berth_conflist::entry::PrimaryName;
+use berth_dataplane::attachment::Record;
+use berth_dataplane::netlink::{MAIN_TABLE, Result, Route, RouteFilter, RouteSocket};
+use berth_dataplane::primary::{Lease, calico_blocks};
+use ipnetwork::IpNetwork;
+
+use super::input::{Input, MAX_PREFIXES, Range};
+use crate::host::cidrs::{covers, overlap};
+
+/// Where this node's pods have their addresses: the blocks that the primary gave it, and each pod
+/// outside them, as under Weave or with an address that Calico borrowed from another node.
+pub fn pod_prefixes(
+    primary: Option<PrimaryName>,
+    pod_cidrs: &[IpNetwork],
+    records: &[Record],
+    socket: &mut RouteSocket,
+) -> Result<Vec<IpNetwork>> {
+    let pods: BTreeSet<_> = records
+        .iter()
+        .flat_map(|record| record.sandbox.ips())
+        .collect();
+    let is_used = |cidr: &IpNetwork| pods.iter().any(|pod| cidr.contains(*pod));
+    let blocks = match primary {
+        Some(PrimaryName::Flannel | PrimaryName::Canal) => Lease::read().subnets,
+        Some(PrimaryName::Calico) => calico_blocks(socket)?,
+        Some(PrimaryName::Weave) => Vec::new(),
+        // Not every primary goes by the Node's ranges; a pod in one shows that this one does.
+        _ => pod_cidrs.iter().copied().filter(is_used).collect(),
+    };
+    let blocks = blocks
+        .iter()
+        .flat_map(|block| IpNetwork::new(block.network(), block.prefix()));
+    let blocks: BTreeSet<_> = blocks.collect();
+    let outside = pods
+        .iter()
+        .filter(|pod| !blocks.iter().any(|block| block.contains(**pod)));
+    let outside = outside.map(|pod| IpNetwork::from(*pod));
+    Ok(blocks
+        .iter()
+        .copied()
+        .chain(outside)
+        .take(MAX_PREFIXES)
+        .collect())
+}
+
+/// What is in use already.
+pub struct Taken {
+    ranges: Vec<Range>,
+    routes: Vec<Route>,
+}
+
+impl Taken {
+    pub fn observe(input: &Input, socket: &mut RouteSocket) -> Result<Self> {
+        let mut ranges = input.ranges.clone().unwrap_or_default();
+        let mut add = |cidrs: Vec<IpNetwork>, what: &str| {
+            let what = what.to_owned();
+            ranges.extend(cidrs.into_iter().map(|cidr| Range {
+                cidr,
+                what: what.clone(),
+            }));
+        };
+        add(Lease::read().networks, "flannel's pod network");
+        add(
+            input.pod_cidrs.clone().unwrap_or_default(),
+            "the Node's pod range",
+        );
+        // All that a cluster before 1.33 tells of its service range.
+        let api = env::var("KUBERNETES_SERVICE_HOST")
+            .ok()
+            .and_then(|host| host.parse::<IpAddr>().ok());
+        add(
+            Vec::from_iter(api.map(IpNetwork::from)),
+            "the API server's address",
+        );
+        let held = socket
+            .addresses()?
+            .into_iter()
+            .map(|address| address.network);
+        add(held.collect(), "the node's address");
+        let routes = socket.routes(RouteFilter {
+            table: Some(MAIN_TABLE),
+            ..RouteFilter::default()
+        })?;
+        Ok(Self { ranges, routes })
+    }
+
+    /// The first of `cidrs` that is in use, and by what. A wider route, like the default one, is no use.
+    pub fn clash(&self, cidrs: &[IpNetwork]) -> Option<String> {
+        cidrs.iter().find_map(|&cidr| {
+            let range = self.ranges.iter().find(|range| overlap(cidr, range.cidr));
+            let range = range.map(|range| format!("{}, {}", range.what, range.cidr));
+            let route = || {
+                self.routes
+                    .iter()
+                    .find(|route| covers(cidr, route.destination))
+            };
+            let user =
+                range.or_else(|| route().map(|route| format!("the node's route {route}")))?;
+            Some(format!("{cidr} overlaps {user}"))
+        })
+    }
+}
