@@ -70,6 +70,6 @@ demo: build
 	target/$(HOST)/debug/demo $(ARGS)
 
 bench: build
-	scripts/tools base cni
+	scripts/tools base cni kubernetes
 	cargo build --locked --workspace --bin bench
 	target/$(HOST)/debug/bench $(ARGS)

@@ -2,6 +2,7 @@
 
 pub mod berth;
 pub mod containerd;
+pub mod fabric;
 mod image;
 pub mod kubernetes;
 pub mod load;

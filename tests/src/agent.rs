@@ -60,9 +60,26 @@ pub fn run(words: &[&str]) -> Outcome {
 
 /// The status code and body of an HTTP GET, from the calling thread's network namespace.
 pub fn http_get(address: &str, path: &str) -> Result<(u16, String)> {
-    let mut stream = TcpStream::connect(address).with_context(|| format!("GET {path}"))?;
+    http(address, "GET", path, None)
+}
+
+/// The same for any method. `content` is a media type and a body.
+pub fn http(
+    address: &str,
+    method: &str,
+    path: &str,
+    content: Option<(&str, &str)>,
+) -> Result<(u16, String)> {
+    let mut stream = TcpStream::connect(address).with_context(|| format!("{method} {path}"))?;
+    let rest = content.map_or("\r\n".to_owned(), |(kind, body)| {
+        format!(
+            "Content-Type: {kind}\r\nContent-Length: {}\r\n\r\n{body}",
+            body.len()
+        )
+    });
     stream.set_read_timeout(Some(PATIENCE))?;
-    stream.write_all(format!("GET {path} HTTP/1.0\r\nHost: {address}\r\n\r\n").as_bytes())?;
+    stream
+        .write_all(format!("{method} {path} HTTP/1.0\r\nHost: {address}\r\n{rest}").as_bytes())?;
     let mut response = String::new();
     stream.read_to_string(&mut response)?;
     let (head, body) = response

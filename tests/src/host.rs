@@ -56,6 +56,11 @@ impl Host {
         Self::at(name, format!("/proc/{pid}/ns/net"), root.into())
     }
 
+    /// The network namespace that a file stands for.
+    pub fn of_file(name: &str, netns: &Path) -> Self {
+        Self::at(name, netns.display().to_string(), "/".into())
+    }
+
     fn at(name: &str, netns: String, root: PathBuf) -> Self {
         let host = Self {
             name: name.to_owned(),

@@ -3,11 +3,12 @@
 mod agent;
 mod contender;
 mod doctor;
+mod fabric;
 mod latency;
 mod plugin;
 mod report;
 
-use berth_tests::{Cluster, Kind, Step, isolate};
+use berth_tests::{Cluster, Host, Kind, Step, isolate};
 use clap::{Parser, ValueEnum};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -38,6 +39,8 @@ enum Case {
     Agent,
     /// `doctor` and `reset` on a full node of a large cluster
     Doctor,
+    /// A fabric: throughput, convergence, and a gateway with many peers
+    Fabric,
 }
 
 /// Measures berth in throwaway namespaces. Needs root and an otherwise idle machine.
@@ -62,6 +65,7 @@ struct Size {
     flows: usize,
     idle_seconds: u64,
     routes: usize,
+    peers: usize,
 }
 
 const FULL: Size = Size {
@@ -74,6 +78,7 @@ const FULL: Size = Size {
     flows: 100_000,
     idle_seconds: 30,
     routes: 5_000,
+    peers: 1_000,
 };
 
 const QUICK: Size = Size {
@@ -86,6 +91,7 @@ const QUICK: Size = Size {
     flows: 20_000,
     idle_seconds: 10,
     routes: 500,
+    peers: 100,
 };
 
 fn main() {
@@ -97,6 +103,10 @@ fn main() {
     let mut report = report::Report::begin();
     for case in Case::value_variants().iter().filter(|case| chosen(case)) {
         plugin::measure(*case, size, &mut report);
+    }
+
+    if chosen(&Case::Fabric) {
+        Host::new("fabric-lab").enter(|| fabric::measure(size, &mut report));
     }
 
     let node = Cluster::boot();

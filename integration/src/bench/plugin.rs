@@ -50,7 +50,7 @@ pub fn measure(case: Case, size: &Size, report: &mut Report) {
         }
         Case::Flows => (format!("1 UDP, {} flows", size.flows), add_only(10.0)),
         Case::Memory => return memory(size, report),
-        Case::Gate | Case::Source | Case::Agent | Case::Doctor => return,
+        Case::Gate | Case::Source | Case::Agent | Case::Fabric | Case::Doctor => return,
     };
     let lanes = Lane::for_each_contender(case, size);
     let slow = matches!(case, Case::Many | Case::Burst | Case::Flows);

@@ -6,7 +6,7 @@ use std::sync::{Mutex, PoisonError};
 use std::thread;
 
 use anyhow::{Result, ensure};
-use berth_tests::agent::http_get;
+use berth_tests::agent::{http, http_get};
 use berth_tests::isolate::PATH;
 use berth_tests::{Outcome, ROUTER, Running, eventually_within, files};
 use nix::sys::signal::Signal;
@@ -31,15 +31,27 @@ pub struct ControlPlane {
 impl ControlPlane {
     /// Starts it on a [`Lan`](crate::Lan)'s own address, with more `flags` for the API server.
     pub fn start(flags: &[String]) -> Self {
+        let plane = Self::start_api(flags);
+        let common = format!("--kubeconfig={KUBECONFIG} --leader-elect=false --secure-port=0");
+        plane.spawn("kube-scheduler", &common);
+        plane.spawn(
+            "kube-controller-manager",
+            &format!(
+                "{common} --service-account-private-key-file={CERTIFICATES}/apiserver.key
+                 --root-ca-file={CERTIFICATES}/apiserver.crt --flex-volume-plugin-dir={STATE}/volumes"
+            ),
+        );
+        plane
+    }
+
+    /// etcd and the API server alone, so that objects stay as they are written.
+    pub fn start_api(flags: &[String]) -> Self {
         assert!(
             Path::new(PROGRAMS).exists(),
             "no Kubernetes: run `scripts/tools kubernetes`"
         );
         write_credentials();
-        let (certificate, key) = (
-            format!("{CERTIFICATES}/apiserver.crt"),
-            format!("{CERTIFICATES}/apiserver.key"),
-        );
+        let key = format!("{CERTIFICATES}/apiserver.key");
         let plane = Self {
             daemons: Mutex::default(),
         };
@@ -63,15 +75,6 @@ impl ControlPlane {
         eventually_within(SLOW, || Ok(Path::new(&key).metadata()?));
         plane.spawn("kubectl", "proxy");
         eventually_within(SLOW, || plane.fetch("/readyz"));
-        let common = format!("--kubeconfig={KUBECONFIG} --leader-elect=false --secure-port=0");
-        plane.spawn("kube-scheduler", &common);
-        plane.spawn(
-            "kube-controller-manager",
-            &format!(
-                "{common} --service-account-private-key-file={key} --root-ca-file={certificate}
-                 --flex-volume-plugin-dir={STATE}/volumes"
-            ),
-        );
         plane
     }
 
@@ -114,6 +117,22 @@ impl ControlPlane {
     /// The object at an API path, such as `/api/v1/nodes/n1`. Cheap enough to poll.
     pub fn get(&self, path: &str) -> Result<Value> {
         Ok(serde_json::from_str(&self.fetch(path)?)?)
+    }
+
+    /// Sends `POST`, `DELETE`, or `PATCH` as a merge patch. Much cheaper than kubectl.
+    #[track_caller]
+    pub fn send(&self, method: &str, path: &str, body: &Value) {
+        let kind = if method == "PATCH" {
+            "application/merge-patch+json"
+        } else {
+            "application/json"
+        };
+        let sent = http(PROXY, method, path, Some((kind, &body.to_string())));
+        let (code, answer) = sent.expect("asking the API server");
+        assert!(
+            (200..300).contains(&code),
+            "{method} {path} gave {code}: {answer}"
+        );
     }
 
     /// A condition of the object at `path`, if its status is `True`.

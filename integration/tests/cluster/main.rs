@@ -3,5 +3,7 @@
 mod boot_races;
 mod coexistence;
 mod doctor;
+#[path = "fabric/mod.rs"]
+mod kubernetes_fabric;
 #[path = "operator/mod.rs"]
 mod kubernetes_operator;
