@@ -48,9 +48,9 @@ test-node: build
 
 test-integration: build
 	scripts/tools base cni containerd kubernetes
-	$(CARGO_TEST) $(filter-out --test=cluster,$(call suites,integration))
-	if test -e "$(BERTH_TOOLS)/kubernetes.done"; then $(CARGO_TEST) --test=cluster; \
-	else echo 'SKIPPED: the Kubernetes tests. Put micromamba on PATH to run them.'; fi
+	if test -e "$(BERTH_TOOLS)/kubernetes.done"; then $(CARGO_TEST) $(call suites,integration); else \
+	$(CARGO_TEST) $(filter-out --test=cluster,$(call suites,integration)) -- --skip=kubernetes && \
+	echo 'SKIPPED: the Kubernetes and Helm tests. Put micromamba on PATH to run them.'; fi
 
 test-vm: build
 	scripts/tools base cni vm
