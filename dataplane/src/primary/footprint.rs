@@ -2,6 +2,8 @@
 //!
 //! In a name, a `*` at the start or the end stands for any text.
 
+use crate::netlink::Link;
+
 #[derive(Debug, PartialEq, Eq)]
 pub struct Footprint {
     /// Programs that keep this part going.
@@ -20,6 +22,14 @@ pub struct Footprint {
     pub ipsets: &'static [&'static str],
     /// Files and folders; a relative path is in the CNI config folder.
     pub files: &'static [&'static str],
+}
+
+impl Footprint {
+    pub fn has(&self, link: &Link) -> bool {
+        self.links
+            .iter()
+            .any(|(name, kind)| fits(name, &link.name) && fits(kind, &link.kind))
+    }
 }
 
 /// The routes and policy rules that a part makes, beyond the routes over its own links.

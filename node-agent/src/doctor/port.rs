@@ -7,7 +7,7 @@ use berth_dataplane::finding::Finding;
 use serde::Serialize;
 
 use super::checks::hostports::{self, Wanted};
-use super::checks::{Case, filter, pods};
+use super::checks::{Case, filter, pods, probes};
 use super::report::write_finding;
 use super::{Report, Snapshot};
 use crate::firewall::{Hook, Packet, portmap};
@@ -77,7 +77,7 @@ pub fn explain(snapshot: &Snapshot, port: u16) -> Explanation {
             translation(&case, each, packet.as_ref(), each.winner(&claims)),
         );
 
-        let (blocks, doubts) = filter::trace(&case, &[filter::host_port(&case, each)]);
+        let (blocks, doubts) = filter::trace(&case, &[probes::host_port(&case, each)]);
         let switch = if each.target.is_ipv4() {
             "net/ipv4/ip_forward"
         } else {
@@ -183,7 +183,7 @@ fn arrival(case: &Case<'_>, wanted: &Wanted<'_>) -> Option<Packet> {
         out_link: None,
         port: wanted.mapping.host_port,
         translated: false,
-        ..filter::host_port(case, wanted).packet
+        ..probes::host_port(case, wanted).packet
     })
 }
 

@@ -7,15 +7,17 @@ mod guard;
 mod item;
 mod observe;
 mod pods;
+mod routes;
 
 use std::path::{Path, PathBuf};
 
-pub use attribute::{Leftovers, is_tunnel};
+pub use attribute::Leftovers;
 pub use backup::Backup;
 pub use cni::{Cni, bridge_of, is_standalone};
 pub use item::{Item, Tally, remove};
 pub use observe::{Observed, Source, Unread};
 pub use pods::Pod;
+pub use routes::is_tunnel;
 
 pub const CILIUM_CLEANUP: &str = "in a privileged pod of Cilium's image on this node, run: cilium-dbg post-uninstall-cleanup --all-state";
 

@@ -170,11 +170,9 @@ impl Observed {
     }
 
     fn has_links(&self, parts: &[&Footprint]) -> bool {
-        let patterns = || parts.iter().flat_map(|part| part.links);
         let calico = parts.contains(&&footprint::CALICO);
         self.links.values().any(|link| {
-            patterns().any(|(name, _)| fits(name, &link.name))
-                || (calico && link.name == IPIP && link.up)
+            parts.iter().any(|part| part.has(link)) || (calico && link.name == IPIP && link.up)
         })
     }
 

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use berth_agent::firewall::{self, Backend, Ruleset, portmap};
+use berth_agent::firewall::{self, Backend, Hook, Packet, Ruleset, portmap};
 use berth_tests::*;
 
 /// Has the real portmap map the pod's ports in `backend`.
@@ -211,6 +211,108 @@ fn a_table_that_iptables_and_nft_share_is_read_whole() {
                 "jump inner"
             ],
             "{ruleset:?}"
+        );
+    });
+}
+
+/// A random rule of chain `depth`, as iptables and as nft spell it.
+fn random_rule(random: &mut fastrand::Rng, depth: usize) -> [String; 2] {
+    let tests = [
+        ["-s 192.0.2.0/24", "ip saddr 192.0.2.0/24"],
+        ["! -s 192.0.2.64/26", "ip saddr != 192.0.2.64-192.0.2.127"],
+        ["-d 192.0.2.2", "ip daddr { 192.0.2.2, 10.0.0.0/8 }"],
+        ["-i to-+", "iifname \"to-*\""],
+        ["! -i lo", "iif != lo"],
+        [
+            "-p tcp -m multiport --dports 22,70:90",
+            "tcp dport { 22, 70-90 }",
+        ],
+        ["-p udp ! --dport 53", "udp dport != 53"],
+        ["-m conntrack --ctstate NEW,DNAT", "ct state new"],
+        [
+            "-m state --state ESTABLISHED",
+            "ct state established,related",
+        ],
+        ["-m mark --mark 1/1", "meta mark & 1 == 1"],
+        ["-m mark ! --mark 2", "meta mark != 2"],
+        ["", ""],
+    ];
+    let next = depth + 1;
+    let actions = [
+        ["-j ACCEPT".into(), "accept".into()],
+        ["-j REJECT".into(), "reject".into()],
+        ["-j REJECT".into(), "reject".into()],
+        ["-j RETURN".into(), "return".into()],
+        [
+            "-j MARK --or-mark 1".into(),
+            "meta mark set meta mark | 1".into(),
+        ],
+        ["-j MARK --set-mark 2".into(), "meta mark set 2".into()],
+        [format!("-j c{next}"), format!("jump c{next}")],
+        [format!("-g c{next}"), format!("goto c{next}")],
+    ];
+    let (test, action) = (
+        random.choice(tests).unwrap(),
+        random.choice(actions).unwrap(),
+    );
+    [0, 1].map(|syntax| format!("{} {}", test[syntax], action[syntax]))
+}
+
+#[test]
+fn a_trace_through_random_rules_ends_as_the_real_packet_does() {
+    isolated(|| {
+        let node = Node::boot();
+        node.serve("0.0.0.0", 80);
+        // Only a connection's first packet is traced, and the kernel would space its refusals out.
+        let rest = [
+            "-m conntrack --ctstate ESTABLISHED -j ACCEPT",
+            "ct state established accept",
+        ];
+        node.sysctl("ipv4/icmp_ratemask", "0");
+        let (mut random, mut dropped) = (fastrand::Rng::with_seed(6), 0);
+        for round in 0..60 {
+            let mut iptables = format!(
+                "*filter\n:c0 -\n:c1 -\n:c2 -\n:c3 -\n-A INPUT {}\n-A INPUT -j c0\n",
+                rest[0]
+            );
+            let mut nft = format!(
+                "table inet t {{ chain c0 {{}}; chain c1 {{}}; chain c2 {{}}; chain c3 {{}}; \
+                 chain in {{ type filter hook input priority 0; {}; jump c0; }}; }}\n",
+                rest[1]
+            );
+            for depth in [0, 0, 0, 0, 1, 1, 1, 2, 2] {
+                let [one, other] = random_rule(&mut random, depth);
+                iptables += &format!("-A c{depth} {one}\n");
+                nft += &format!("add rule inet t c{depth} {other}\n");
+            }
+            node.flush_ruleset();
+            if round % 2 == 0 {
+                node.iptables(&(iptables + "COMMIT"));
+            } else {
+                node.nft(&nft);
+            }
+            let ruleset = Ruleset::read(|_| true);
+            for (proto, address) in [(Proto::Tcp, NODE), (Proto::Tcp, NODE_B), (Proto::Udp, NODE)] {
+                let packet = Packet {
+                    source: CLIENT.parse().ok(),
+                    in_link: Some("to-client".into()),
+                    protocol: proto.name().into(),
+                    ..Packet::tcp(address.parse().unwrap(), 80)
+                };
+                let traced = ruleset.certain_drop(Hook::Input, &packet);
+                let real = node.client.ask(proto, address, 80);
+                assert_eq!(
+                    traced.is_some(),
+                    real.is_err(),
+                    "{packet:?}\n{}",
+                    node.ruleset()
+                );
+                dropped += usize::from(traced.is_some());
+            }
+        }
+        assert!(
+            (20..160).contains(&dropped),
+            "{dropped} of 180 were dropped, which tests little"
         );
     });
 }

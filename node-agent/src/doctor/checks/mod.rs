@@ -12,6 +12,7 @@ mod managers;
 mod overlap;
 pub mod pods;
 mod primary;
+pub mod probes;
 
 use berth_conflist::chain::Overview;
 use berth_dataplane::finding::{Finding, Severity};

@@ -22,7 +22,7 @@ fn start_bird(host: &Host, number: u8, own: &str, peer: &str) -> Running {
              protocol bgp {{ local as 64512; neighbor {peer} as 64512; direct; connect delay time 1; connect retry time 1;
                  error wait time 1, 2; ipv4 {{ import all; export where source = RTS_STATIC; next hop self; }}; }}
              protocol kernel {{ persist; ipv4 {{ export filter {{
-                 if source = RTS_BGP then {{ ifname = \"tunl0\"; gw = {peer}; onlink = true; }} accept; }}; }}; }}"
+                 if source = RTS_BGP then {{ ifname = \"tunl0\"; onlink = true; gw = {peer}; }} accept; }}; }}; }}"
         ),
     );
     let mut bird = Command::new("bird");
@@ -126,6 +126,10 @@ fn from_calico_to_weave_and_back_in_vm() {
     isolated_for(Duration::from_secs(900), || {
         let cluster = Cluster::boot();
         cluster.ip(&format!("route add 172.30.0.0/16 via {ROUTER} proto bird"));
+        // As Calico routes a pod, inside its node's blackholed block.
+        cluster
+            .peer
+            .ip(&format!("route add {TARGET} dev to-target"));
         let calico = start_calico(&cluster);
         let pod = start_pod(&cluster, "first", 8080);
         pod.expect(&cluster.target, TARGET, TARGET_PORT);
