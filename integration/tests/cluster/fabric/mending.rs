@@ -1,8 +1,10 @@
 //! Restarts, damage and silence.
 
 use berth_integration::Endpoint;
+use berth_integration::berth::AGENT;
 use berth_integration::fabric::PORT;
 use berth_tests::poll::STEADY;
+use nix::sys::signal::Signal;
 
 use super::*;
 
@@ -47,7 +49,7 @@ pub fn a_restart_changes_nothing(world: &World) {
 }
 
 /// What udev, networkd, a firewall reload or a slip of the hand would do, to either end.
-const DAMAGE: [&str; 23] = [
+const DAMAGE: [&str; 22] = [
     "ip link del $LINK",
     "ip link set $LINK down",
     "ip link set $LINK mtu 1200",
@@ -59,8 +61,7 @@ const DAMAGE: [&str; 23] = [
     "replace id $ID dstport 4799",
     "echo 2 > /proc/sys/net/ipv4/conf/$LINK/rp_filter",
     "echo 0 > /proc/sys/net/ipv4/conf/$LINK/forwarding",
-    "ip addr add 198.51.100.1/32 dev $LINK; ip addr flush dev $LINK scope global",
-    "ip addr add 198.51.100.1/32 dev $LINK",
+    "ip addr flush dev $LINK scope global; ip addr add 198.51.100.1/32 dev $LINK",
     "ip -4 neigh flush dev $LINK nud permanent; ip -6 neigh flush dev $LINK nud permanent",
     "ip neigh replace $(ip -4 neigh show dev $LINK | head -1 | cut -d' ' -f1) lladdr 02:00:00:00:00:99 dev $LINK",
     "bridge fdb replace $MAC dev $LINK dst 192.0.2.99",
@@ -74,11 +75,12 @@ const DAMAGE: [&str; 23] = [
 ];
 
 pub fn every_attribute_is_mended(world: &World) {
-    let ends: [(&Host, _); 2] = [
-        (&world.lab.nodes[0], "berth_fabric"),
-        (&world.milan.pod, "berth_gateway"),
+    let nodes = &world.lab.nodes;
+    let ends: [(_, &Host, _); 2] = [
+        (&nodes[0], &nodes[0], "berth_fabric"),
+        (&nodes[1], &world.milan.pod, "berth_gateway"),
     ];
-    in_parallel(ends, |(host, filter)| {
+    in_parallel(ends, |(node, host, filter)| {
         let (sound, link) = (holdings(host), tunnel(host));
         let id = u32::from_str_radix(&link[link.len() - 6..], 16).unwrap();
         let prelude = format!(
@@ -88,12 +90,13 @@ pub fn every_attribute_is_mended(world: &World) {
             0x6200_0000 + id
         );
         for damage in DAMAGE {
-            // The agent may mend the first half of some damage before the second is done.
-            eventually(|| {
-                let outcome = host.try_run(&["sh", "-ec", &format!("{prelude}\n{damage}")], "");
-                ensure!(outcome.success(), "{damage}: {outcome}");
-                Ok(())
-            });
+            // Or the agent would mend one half of some damage before the other is done.
+            let signal = |signal| node.daemon(AGENT, |agent| agent.signal(signal));
+            signal(Signal::SIGSTOP);
+            host.try_run(&["sh", "-ec", &format!("{prelude}\n{damage}")], "")
+                .text();
+            assert_ne!(holdings(host), sound, "`{damage}` did no damage");
+            signal(Signal::SIGCONT);
             expect_holdings(host, &sound, damage);
         }
     });

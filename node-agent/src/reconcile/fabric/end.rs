@@ -18,7 +18,7 @@ use crate::status::Event;
 /// A new link takes three rounds: itself, its state, and what hangs on it. The rest are for rivals.
 const ROUNDS: usize = 8;
 const PATIENCE: Patience = Patience {
-    repairs: 30,
+    repairs: 10,
     within: Duration::from_secs(5),
 };
 
@@ -191,7 +191,9 @@ impl Keeper {
                 return Ok(false);
             }
             let is_repair = self.has_achieved(end);
-            if is_repair && !pass.may_repair(object, PATIENCE) {
+            // By the fault, so that a fight over one attribute delays no other repair.
+            let damage = format!("{object}: {faults}");
+            if is_repair && !pass.may_repair(&damage, PATIENCE) {
                 self.postponed = true;
                 return Ok(false);
             }
@@ -203,10 +205,7 @@ impl Keeper {
                 }));
             self.links = end.converge(&mut kernel, plan)?;
             if is_repair {
-                pass.event(Event::warning(
-                    "FabricRepaired",
-                    format!("{object}: {faults}"),
-                ));
+                pass.event(Event::warning("FabricRepaired", damage));
             }
         }
         let rules = end.table.chains.iter().map(|chain| chain.rules.clone());
