@@ -14,6 +14,7 @@ pub struct Overview {
     pub file: String,
     pub defect: Option<Defect>,
     pub network: String,
+    /// For Multus, that of the delegate that it embeds.
     pub primary: Option<PrimaryName>,
     pub plugins: Vec<Value>,
     /// It adds nothing of its own to a pod: it is loopback, Multus's, or a copy of another file.
@@ -56,7 +57,10 @@ impl Folder {
         let wraps = wrappers::is_multus(network) || wrappers::is_istios_own(config);
         Overview {
             network: network.name().to_owned(),
-            primary: self.primary_of(config, network),
+            primary: self.primary_of(
+                config,
+                wrappers::embedded(&config.json).map_or(network, |(_, inner)| inner),
+            ),
             plugins: network.plugins().to_vec(),
             auxiliary: wraps || network.is_loopback() || derived_from.is_some(),
             derived_from,

@@ -41,6 +41,8 @@ pub struct Lease {
     pub networks: Vec<IpNetwork>,
     /// This node's share of them.
     pub subnets: Vec<IpNetwork>,
+    /// The pods' MTU: the uplink's, less what the backend adds.
+    pub mtu: Option<u32>,
 }
 
 impl Lease {
@@ -55,6 +57,10 @@ impl Lease {
             let list = match key.trim() {
                 "FLANNEL_NETWORK" | "FLANNEL_IPV6_NETWORK" => &mut lease.networks,
                 "FLANNEL_SUBNET" | "FLANNEL_IPV6_SUBNET" => &mut lease.subnets,
+                "FLANNEL_MTU" => {
+                    lease.mtu = value.trim().parse().ok();
+                    continue;
+                }
                 _ => continue,
             };
             list.extend(

@@ -148,6 +148,10 @@ impl fmt::Display for Report {
         }
         let (cni, things) = (self.cni, count(self.remaining.len(), "thing"));
         match (self.clean, self.tried) {
+            (true, _) if !self.spared.is_empty() => writeln!(
+                f,
+                "Nothing that is certainly {cni}'s is left, but see what was left alone."
+            ),
             (true, _) => writeln!(f, "Nothing of {cni}'s is left."),
             (false, true) => writeln!(
                 f,

@@ -10,7 +10,7 @@ use berth_dataplane::STATE_DIR;
 use berth_dataplane::attachment::{self, Record};
 use berth_dataplane::hostport::{self, Reach};
 use berth_dataplane::netlink::{self, Inventory, Lookup, RouteSocket};
-use berth_dataplane::primary::{Lease, Pending, Signals};
+use berth_dataplane::primary::{Pending, Signals};
 use ipnetwork::IpNetwork;
 
 use super::cluster::Cluster;
@@ -41,7 +41,6 @@ pub struct Snapshot {
     pub node: Observed,
     /// What the gate would wait for.
     pub pending: Option<Pending>,
-    pub lease: Lease,
     /// The agent's published paths, each with the kernel's answer now.
     pub paths: Vec<(status::Path, Option<Lookup>)>,
     /// The plugins that the runtime would call and not find.
@@ -111,7 +110,6 @@ impl Snapshot {
         let settings = SETTINGS.map(str::to_owned).into_iter().chain(per_link);
         Ok(Self {
             pending: Signals::observe(&gate, &mut socket)?.pending(&gate),
-            lease: Lease::read(),
             paths,
             missing_plugins: missing_plugins(&node),
             containerd: containerd_version(&node.processes),

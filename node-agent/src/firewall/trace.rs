@@ -7,9 +7,13 @@ use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
 use berth_dataplane::primary::footprint::fits;
+use ipnetwork::IpNetwork;
 
-use super::{Action, Chain, Hook, Rule, Ruleset, Table, TableId, Test};
+use super::{Action, Chain, Hook, Rule, Ruleset, Table, TableId, Test, span};
 
+/// IP in IP, and its other names in tools' listings.
+pub const IPIP: &str = "ipencap";
+const IPIP_ALIASES: [&str; 2] = ["4", "ipv4"];
 /// How many values of the packet mark are followed at once before giving up on a chain.
 const MARKS: usize = 64;
 /// The kernel refuses loops, but a listing taken during a change could show one.
@@ -19,6 +23,8 @@ const DEPTH: usize = 64;
 #[derive(Clone, Debug)]
 pub struct Packet {
     pub source: Option<IpAddr>,
+    /// Where a source that is not known lies.
+    pub source_within: Option<IpNetwork>,
     pub destination: IpAddr,
     pub in_link: Option<String>,
     pub out_link: Option<String>,
@@ -33,6 +39,7 @@ impl Packet {
     pub fn tcp(destination: IpAddr, port: u16) -> Self {
         Self {
             source: None,
+            source_within: None,
             destination,
             in_link: None,
             out_link: None,
@@ -79,6 +86,13 @@ pub struct Fate<'a> {
 }
 
 impl Ruleset {
+    /// The first place at `hook` that drops the packet on some way.
+    pub fn possible_drop(&self, hook: Hook, packet: &Packet) -> Option<Place<'_>> {
+        self.trace(hook, packet)
+            .into_iter()
+            .find_map(|(_, fate)| fate.dropped)
+    }
+
     /// The first place at `hook` that drops the packet whichever way it goes.
     pub fn certain_drop(&self, hook: Hook, packet: &Packet) -> Option<Place<'_>> {
         let mut fates = self.trace(hook, packet).into_iter();
@@ -240,9 +254,21 @@ impl<'a, 'p> Walk<'a, 'p> {
                 .map(|link| patterns.iter().any(|pattern| fits(pattern, link)))
         };
         Some(match test {
-            Test::Source(ranges) => packet
-                .source
-                .map(|source| ranges.iter().any(|range| range.contains(&source)))?,
+            Test::Source(ranges) => {
+                let source = span(
+                    packet
+                        .source
+                        .map(IpNetwork::from)
+                        .or(packet.source_within)?,
+                );
+                let all = ranges
+                    .iter()
+                    .any(|range| range.contains(source.start()) && range.contains(source.end()));
+                let some = ranges
+                    .iter()
+                    .any(|range| range.start() <= source.end() && source.start() <= range.end());
+                (all || !some).then_some(all)?
+            }
             Test::Destination(ranges) => ranges
                 .iter()
                 .any(|range| range.contains(&packet.destination)),
@@ -250,7 +276,10 @@ impl<'a, 'p> Walk<'a, 'p> {
             Test::InLink(names) | Test::OutLink(names) if names == &["lo"] => false,
             Test::InLink(patterns) => named(patterns, &packet.in_link)?,
             Test::OutLink(patterns) => named(patterns, &packet.out_link)?,
-            Test::Protocol(names) => names.contains(&packet.protocol),
+            Test::Protocol(names) => names.iter().any(|name| {
+                *name == packet.protocol
+                    || (packet.protocol == IPIP && IPIP_ALIASES.contains(&name.as_str()))
+            }),
             // A client's port is ephemeral, so a rule for a server's replies does not apply.
             Test::SourcePort(ranges) if ranges.iter().all(|range| *range.end() < 32768) => false,
             Test::Port(ranges) => ranges.iter().any(|range| range.contains(&packet.port)),

@@ -61,7 +61,7 @@ pub struct Ranges {
     pub found: Vec<Range>,
     /// They were given, so nothing found is added.
     #[serde(skip)]
-    given: bool,
+    pub given: bool,
 }
 
 impl Ranges {

@@ -168,7 +168,18 @@ fn ask_containerd(root: &Path, config: &Path) -> anyhow::Result<Option<Found>> {
             Err(error) if error.kind() == ErrorKind::NotFound => continue,
             text => text.with_context(context)?,
         };
-        let table: Table = text.parse().with_context(context)?;
+        // The parser's full message quotes the line, which may hold a registry's password.
+        let without_text = |error: toml::de::Error| {
+            let before = text
+                .get(..error.span().map_or(0, |span| span.start))
+                .unwrap_or_default();
+            anyhow::anyhow!(
+                "line {}: {}",
+                before.matches('\n').count() + 1,
+                error.message()
+            )
+        };
+        let table: Table = text.parse().map_err(without_text).with_context(context)?;
         found.get_or_insert_with(Found::default).take(&table);
         for import in strings(table.get("imports")).map(Path::new) {
             let pattern = match file.parent() {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashSet};
 
 use berth_conflist::chain::Overview;
-use berth_dataplane::netlink::Link;
+use berth_dataplane::netlink::{Address, Link};
 use berth_dataplane::primary::footprint::{self, Footprint, fits};
 
 use super::cni::{self, Cni};
@@ -14,6 +14,10 @@ use crate::firewall::{self, Action, Backend, Edit, Rule, Table, Test, portmap};
 pub struct Leftovers {
     pub cni: Cni,
     pub parts: Vec<&'static Footprint>,
+    /// The running programs that keep those parts going, and are not the staying primary's too.
+    pub daemons: Vec<String>,
+    /// The network name and first plugin of each of its configs, by which a pod's record tells them.
+    pub(super) networks: Vec<(String, String)>,
     /// In the order of removal.
     pub items: Vec<Item>,
     /// Some item bears this CNI's own mark. Routes known only by their destination do not.
@@ -44,7 +48,20 @@ impl Leftovers {
             .flat_map(|config| cni::parts_used_by(config))
             .collect();
         parts.retain(|part| !shared.contains(part));
+        // A config that is itself a leftover explains no daemon.
+        let daemons = if node.live(None).and_then(Cni::of) == Some(cni) {
+            node.daemons(&cni.parts())
+        } else {
+            let others = node.daemons(&shared);
+            Vec::from_iter(
+                node.daemons(&parts)
+                    .into_iter()
+                    .filter(|daemon| !others.contains(daemon)),
+            )
+        };
         let mut found = Self {
+            daemons,
+            networks: Vec::new(),
             cni,
             parts,
             items: Vec::new(),
@@ -55,6 +72,19 @@ impl Leftovers {
             Cni::of(config) == Some(cni) && !kept.iter().any(|kept| kept.file == config.file)
         };
         let configs: Vec<_> = node.configs.iter().filter(own).collect();
+
+        // Calico's and Canal's are alike.
+        let network = |config: &&Overview| {
+            (
+                config.network.clone(),
+                config.kinds().next().unwrap_or_default().to_owned(),
+            )
+        };
+        found.networks = configs
+            .iter()
+            .map(network)
+            .filter(|own| !kept.iter().map(network).any(|kept| kept == *own))
+            .collect();
 
         let links = found.links(node, &configs, &kept);
         found.marked_routes(node, &links);
@@ -103,6 +133,21 @@ impl Leftovers {
         let (mut own, mut spared) = (HashSet::new(), Vec::new());
         for link in node.links.values() {
             if !(is_named(link) || is_in(configs, link)) || is_in(kept, link) || is_others(link) {
+                continue;
+            }
+            let is_assigned = |address: &&Address| {
+                configs
+                    .iter()
+                    .any(|config| cni::assigns(config, address.ip()))
+            };
+            if let Some(address) = node
+                .addresses_of(link.index)
+                .find(|address| !is_named(link) && !is_assigned(address))
+            {
+                spared.push(format!(
+                    "{} has {}, which {} did not give it",
+                    link.name, address.network, self.cni
+                ));
                 continue;
             }
             let ports = || {

@@ -1,11 +1,13 @@
 //! The CNIs whose leftovers berth can name.
 
 use std::fmt;
+use std::net::IpAddr;
 
 use berth_conflist::chain::Overview;
 use berth_conflist::entry::PrimaryName;
 use berth_dataplane::primary::footprint::{self, Footprint};
 use clap::ValueEnum;
+use ipnetwork::IpNetwork;
 use serde::Serialize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize)]
@@ -32,6 +34,8 @@ impl Cni {
             Some(PrimaryName::Weave) => Some(Self::Weave),
             Some(PrimaryName::Kindnet) => Some(Self::Kindnet),
             Some(PrimaryName::Cilium) => Some(Self::Cilium),
+            // kube-router runs a network of its own on the bridge plugin.
+            None if bridge_of(config) == Some("kube-bridge") => None,
             None => matches!(config.kinds().next(), Some("bridge" | "ptp")).then_some(Self::Bridge),
         }
     }
@@ -67,7 +71,10 @@ impl fmt::Display for Cni {
 
 /// Whether the config is nerdctl's or Podman's, which share the folder and are no cluster's CNI.
 pub fn is_standalone(config: &Overview) -> bool {
-    config.file.contains("nerdctl") || config.file.contains("podman")
+    let names = [config.file.as_str(), bridge_of(config).unwrap_or_default()];
+    names
+        .iter()
+        .any(|name| name.contains("nerdctl") || name.contains("podman"))
 }
 
 /// The parts that a config's pods depend on.
@@ -93,4 +100,26 @@ pub fn bridge_of(config: &Overview) -> Option<&str> {
         _ => return None,
     };
     Some(settings["bridge"].as_str().unwrap_or("cni0"))
+}
+
+/// Whether the bridge plugin, run with this config, would have put `address` on its bridge.
+pub fn assigns(config: &Overview, address: IpAddr) -> bool {
+    let Some(entry) = config
+        .plugins
+        .first()
+        .filter(|entry| entry["type"] == "bridge")
+    else {
+        return true;
+    };
+    let ranges = entry["ipam"]["ranges"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(|set| set.as_array())
+        .flatten();
+    let mut subnets = ranges
+        .chain([&entry["ipam"]])
+        .filter_map(|range| range["subnet"].as_str()?.parse::<IpNetwork>().ok());
+    (entry["isGateway"] == true || entry["isDefaultGateway"] == true)
+        && subnets.any(|subnet| subnet.contains(address))
 }

@@ -5,8 +5,9 @@ use std::collections::BTreeSet;
 use super::{Cni, Item, Leftovers, Observed};
 use crate::firewall::{Hook, Packet, Ruleset, portmap};
 
-/// How many of the node's listening ports are tried against the rules that would remain.
+/// How many of the node's listening ports and addresses are tried against the rules that would remain.
 const PORTS: usize = 32;
+const ADDRESSES: usize = 8;
 
 impl Leftovers {
     /// Each is a sentence for the operator.
@@ -16,7 +17,7 @@ impl Leftovers {
             .iter()
             .map(|unread| format!("nothing is removed on an unknown: {unread}"))
             .collect();
-        let daemons = node.daemons(&self.parts);
+        let daemons = &self.daemons;
         if !daemons.is_empty() {
             objections.push(format!(
                 "{} still runs here: {}. Remove its DaemonSet or stop it first",
@@ -47,18 +48,9 @@ impl Leftovers {
                 .collect();
         }
         let links: BTreeSet<_> = self.links_removed().collect();
-        let networks: Vec<_> = node
-            .configs
-            .iter()
-            .filter(|config| {
-                self.items
-                    .contains(&Item::Config(node.folders.conf.join(&config.file)))
-            })
-            .collect();
         let pods = node.pods.iter().filter(|pod| {
-            let by_config = networks.iter().any(|config| {
-                pod.network.as_ref() == Some(&config.network)
-                    && config.kinds().next() == pod.primary.as_deref()
+            let by_config = self.networks.iter().any(|(network, primary)| {
+                pod.network.as_ref() == Some(network) && pod.primary.as_ref() == Some(primary)
             });
             pod.link.is_some_and(|link| links.contains(&link)) || by_config
         });
@@ -96,6 +88,7 @@ impl Leftovers {
                 .iter()
                 .filter(|table| edits.iter().any(|(id, _)| *id == table.id))
         };
+        edited().next()?;
         let before = Ruleset {
             tables: edited().cloned().collect(),
             unknown: Vec::new(),
@@ -109,16 +102,36 @@ impl Leftovers {
             .iter()
             .filter(|listener| listener.protocol == "tcp" && !listener.address.ip().is_loopback());
         let ports: BTreeSet<_> = open.map(|listener| listener.address.port()).collect();
-        for uplink in node.uplinks() {
-            for &port in ports.iter().take(PORTS) {
+        for address in node.own_addresses().take(ADDRESSES) {
+            // A rule for one administrator's machine is no way in for the others.
+            let routers = node
+                .defaults()
+                .filter_map(|route| route.gateway)
+                .filter(|router| router.is_ipv4() == address.ip().is_ipv4());
+            let sources: Vec<_> = routers
+                .chain([address.network.network()])
+                .map(Some)
+                .chain([None])
+                .collect();
+            for (&port, &source) in ports
+                .iter()
+                .take(PORTS)
+                .flat_map(|port| sources.iter().map(move |source| (port, source)))
+            {
                 let packet = Packet {
-                    in_link: Some(node.link_name(uplink.link)),
-                    ..Packet::tcp(uplink.ip(), port)
+                    source,
+                    in_link: Some(node.link_name(address.link)),
+                    ..Packet::tcp(address.ip(), port)
                 };
-                if let (None, Some(place)) = (
+                let closing = match (
+                    before.possible_drop(Hook::Input, &packet),
                     before.certain_drop(Hook::Input, &packet),
-                    after.certain_drop(Hook::Input, &packet),
                 ) {
+                    (None, _) => after.possible_drop(Hook::Input, &packet),
+                    (Some(_), None) => after.certain_drop(Hook::Input, &packet),
+                    (Some(_), Some(_)) => None,
+                };
+                if let Some(place) = closing {
                     return Some(format!(
                         "without {}'s rules, this node's TCP port {port} would be closed by {place}. Allow it first",
                         self.cni

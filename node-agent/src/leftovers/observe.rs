@@ -10,7 +10,7 @@ use berth_dataplane::netlink::{
     Address, Inventory, Link, MAIN_TABLE, PolicyRule, Route, RouteFilter, RouteSocket,
 };
 use berth_dataplane::primary::footprint::{self, Footprint, fits};
-use berth_dataplane::primary::{BIRD_ROUTE, IPIP};
+use berth_dataplane::primary::{BIRD_ROUTE, IPIP, Lease};
 use clap::ValueEnum;
 use nix::libc::{RT_TABLE_LOCAL, RTPROT_BOOT, RTPROT_KERNEL, RTPROT_STATIC};
 
@@ -66,6 +66,8 @@ pub struct Observed {
     /// Those of the known CNIs' files and folders that hold something.
     pub files: BTreeSet<PathBuf>,
     pub cidrs: Cidrs,
+    /// flannel's, whether or not flannel still runs.
+    pub lease: Lease,
     /// What could not be read. The fields above then lack it.
     pub unread: Vec<Unread>,
 }
@@ -104,6 +106,7 @@ impl Observed {
             pods: note(&mut unread, Source::Pods, pods::list(&folders.cache)),
             files: BTreeSet::new(),
             cidrs: Cidrs::default(),
+            lease: Lease::read(),
             folders,
             links,
             routes,
@@ -159,12 +162,19 @@ impl Observed {
                 .filter(|config| except.is_none() || Cni::of(config) != except)
         };
         let parts = |config| Cni::of(config).map(Cni::parts).unwrap_or_default();
-        // An unknown primary's daemon cannot be recognised, so sorting first is all that speaks for it.
-        let unknown = candidates()
-            .next()
-            .filter(|config| Cni::of(config).is_none());
-        unknown
-            .or_else(|| candidates().find(|config| !self.daemons(&parts(config)).is_empty()))
+        let daemons = |config| BTreeSet::from_iter(self.daemons(&parts(config)));
+        // Canal's daemons are also Calico's and flannel's.
+        let runs = |own: BTreeSet<String>| {
+            !own.is_empty()
+                && candidates()
+                    .map(daemons)
+                    .all(|other| other == own || !other.is_superset(&own))
+        };
+        let first_if = |cni| candidates().next().filter(|config| Cni::of(config) == cni);
+        // An unknown primary's daemon cannot be recognised, and a plain bridge has none.
+        first_if(None)
+            .or_else(|| candidates().find(|config| runs(daemons(config))))
+            .or_else(|| first_if(Some(Cni::Bridge)))
             .or_else(|| candidates().find(|config| self.has_links(&parts(config))))
             .or_else(|| candidates().next())
     }
@@ -176,11 +186,17 @@ impl Observed {
         })
     }
 
+    /// Whether a BIRD that is not Calico's runs. It removes BIRD routes that are not its own.
+    pub fn has_own_bird(&self) -> bool {
+        self.processes
+            .iter()
+            .any(|process| is_bird(process) && !is_calicos(process))
+    }
+
     /// The running programs that keep `parts` going, as `name (pid N)`.
     pub fn daemons(&self, parts: &[&Footprint]) -> Vec<String> {
         let keeps = |process: &Process, part: &Footprint| {
-            let calicos_bird = fits("bird*", &process.name)
-                && process.has_argument(|word| word.contains("calico"));
+            let calicos_bird = is_bird(process) && is_calicos(process);
             let k3s = fits("k3s*", &process.name)
                 && process.has_argument(|word| word == "server" || word == "agent");
             part.daemons.iter().any(|name| fits(name, &process.name))
@@ -237,15 +253,41 @@ impl Observed {
             .filter(|route| route.is_default() && route.table == MAIN_TABLE)
     }
 
-    /// The node's own address in each family: the first on the link of its default route.
+    /// The node's own address in each family: on the link of its default route, or else its first on a network.
     pub fn uplinks(&self) -> impl Iterator<Item = &Address> {
         [true, false].into_iter().filter_map(|v4| {
-            let route = self
+            let of_family = |address: &&Address| address.ip().is_ipv4() == v4;
+            let defaults = self
                 .defaults()
-                .filter(|route| route.destination.is_ipv4() == v4)
-                .min_by_key(|route| route.priority)?;
-            self.addresses_of(route.link?)
-                .find(|address| address.ip().is_ipv4() == v4)
+                .filter(|route| route.destination.is_ipv4() == v4);
+            match defaults.min_by_key(|route| route.priority) {
+                Some(route) => self.addresses_of(route.link?).find(of_family),
+                None => self
+                    .own_addresses()
+                    .filter(|address| address.network != address.ip().into())
+                    .find(of_family),
+            }
+        })
+    }
+
+    /// The addresses at which other machines can call the node: none of a CNI's, Docker's or a Service's.
+    pub fn own_addresses(&self) -> impl Iterator<Item = &Address> {
+        let parts: Vec<_> = Cni::value_variants()
+            .iter()
+            .flat_map(|cni| cni.parts())
+            .collect();
+        let is_inner = move |link: &Link| {
+            parts.iter().any(|part| part.has(link))
+                || ["lo", IPIP, "veth*", "docker*", "kube-*", "nodelocaldns"]
+                    .iter()
+                    .any(|name| fits(name, &link.name))
+        };
+        self.addresses.iter().filter(move |address| {
+            !address.is_link_local()
+                && self
+                    .links
+                    .get(&address.link)
+                    .is_some_and(|link| link.up && !is_inner(link))
         })
     }
 
@@ -284,6 +326,14 @@ impl Observed {
     pub fn describe_address(&self, address: &Address) -> String {
         format!("{} dev {}", address.network, self.link_name(address.link))
     }
+}
+
+fn is_bird(process: &Process) -> bool {
+    ["bird", "bird6"].contains(&process.name.as_str())
+}
+
+fn is_calicos(process: &Process) -> bool {
+    process.has_argument(|word| word.contains("calico"))
 }
 
 /// The value, or nothing and a note of why.

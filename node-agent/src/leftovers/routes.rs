@@ -4,12 +4,15 @@ use std::collections::{BTreeSet, HashSet};
 
 use berth_conflist::chain::Overview;
 use berth_dataplane::netlink::{Address, Link, MAIN_TABLE, Route, RouteKind};
-use berth_dataplane::primary::footprint::Routing;
+use berth_dataplane::primary::footprint::{self, Routing};
 use berth_dataplane::primary::{BIRD_ROUTE, FELIX_ROUTE, IPIP};
 use nix::libc::{RTPROT_BOOT, RTPROT_KERNEL};
 
 use super::{Cni, Item, Leftovers, Observed};
+use crate::output::count;
 
+/// The shortest prefix that one of Calico's address blocks can have.
+const WIDEST_BLOCK: u8 = 20;
 const WIREGUARD_RULE_PRIORITY: u32 = 99;
 /// Liqo numbers its tables from here up.
 const LIQO_TABLES: u32 = 256;
@@ -119,64 +122,103 @@ impl Leftovers {
         links: &HashSet<u32>,
         staying: Option<&Overview>,
     ) {
-        let (protocol, not_used_by): (_, &[Cni]) = if self.routes_like(Routing::Calico) {
+        let routers: Vec<_> = node.defaults().filter_map(|route| route.gateway).collect();
+        let routes = node.routes.iter().filter(|route| {
+            let by_uplink = node
+                .link_of(route)
+                .is_some_and(|link| !links.contains(&link.index) && !is_tunnel(link));
+            route.table == MAIN_TABLE
+                && !route.is_default()
+                && (route.kind == RouteKind::BlackHole || (by_uplink && route.gateway.is_some()))
+        });
+        let (kind, routes, obstacle): (_, Vec<_>, _) = if self.routes_like(Routing::Calico) {
+            let obstacle = match () {
+                () if node.has_own_bird() => Some("the host's own BIRD runs".to_owned()),
+                () if !self.certain && !node.cidrs.pods.given => Some("nothing else here is Calico's; to remove them, give their range with --pod-cidr".to_owned()),
+                () => None,
+            };
             (
-                BIRD_ROUTE,
-                &[Cni::Flannel, Cni::Canal, Cni::Weave, Cni::Kindnet],
+                "BIRD route",
+                routes
+                    .filter(|route| route.protocol == BIRD_ROUTE)
+                    .collect(),
+                obstacle,
             )
-        } else if self.routes_like(Routing::Direct) {
-            (RTPROT_BOOT, &[Cni::Calico, Cni::Weave])
+        } else if self.routes_like(Routing::Direct) && self.certain {
+            // Any other primary may depend on just such routes, its own or an administrator's.
+            let rival =
+                staying.filter(|config| !matches!(Cni::of(config), Some(Cni::Calico | Cni::Weave)));
+            let obstacle = rival
+                .map(|config| format!("the pods of {} may depend on such routes", config.file));
+            let to_peer = |route: &&Route| {
+                route
+                    .gateway
+                    .is_none_or(|gateway| !routers.contains(&gateway))
+            };
+            (
+                "plain route",
+                routes
+                    .filter(to_peer)
+                    .filter(|route| self.is_shaped_as_direct(node, route))
+                    .collect(),
+                obstacle,
+            )
         } else {
             return;
         };
-        // Any other primary may depend on just such routes, its own or an administrator's.
-        let rival =
-            staying.filter(|config| !Cni::of(config).is_some_and(|cni| not_used_by.contains(&cni)));
         let tunnel = self.items.iter().filter_map(|item| match item {
             Item::Address(address) => Some(address.ip()),
             _ => None,
         });
         let tunnel: Vec<_> = tunnel.collect();
-        let mut doubtful = 0;
-        for route in node
-            .routes
+        let leads_to_pods = |route: &&Route| {
+            let is_block =
+                route.kind == RouteKind::BlackHole && route.destination.prefix() >= WIDEST_BLOCK;
+            node.cidrs.pods.covering(route.destination).is_some()
+                || (is_block && tunnel.iter().any(|ip| route.destination.contains(*ip)))
+        };
+        let (to_pods, elsewhere): (Vec<_>, Vec<_>) = routes.into_iter().partition(leads_to_pods);
+        match obstacle {
+            None => self
+                .items
+                .extend(to_pods.into_iter().copied().map(Item::Route)),
+            Some(_) if to_pods.is_empty() => {}
+            Some(why) => self.spared.push(format!(
+                "{} in the pod range: {why}",
+                count(to_pods.len(), kind)
+            )),
+        }
+        if self.certain && !elsewhere.is_empty() && !node.has_own_bird() {
+            let routes = count(elsewhere.len(), kind);
+            self.spared.push(format!(
+                "{routes} in no known pod range; if {} had another, give it with --pod-cidr",
+                self.cni
+            ));
+        }
+    }
+
+    /// flannel and kindnet route a subnet to each peer, and flannel may blackhole the whole range.
+    fn is_shaped_as_direct(&self, node: &Observed, route: &Route) -> bool {
+        let (destination, is_flannel) =
+            (route.destination, self.parts.contains(&&footprint::FLANNEL));
+        let is_whole = node
+            .cidrs
+            .pods
+            .found
             .iter()
-            .filter(|route| route.protocol == protocol && route.table == MAIN_TABLE)
-        {
-            let is_block = route.kind == RouteKind::BlackHole;
-            let by_uplink = route.gateway.is_some()
-                && node
-                    .link_of(route)
-                    .is_some_and(|link| !links.contains(&link.index) && !is_tunnel(link));
-            if route.is_default() || !(is_block || by_uplink) {
-                continue;
+            .any(|range| range.cidr == destination);
+        let lease = node
+            .lease
+            .subnets
+            .iter()
+            .find(|subnet| is_flannel && subnet.is_ipv4() == destination.is_ipv4());
+        route.protocol == RTPROT_BOOT
+            && match route.kind {
+                RouteKind::BlackHole => is_flannel && is_whole,
+                _ => {
+                    !is_whole && lease.is_none_or(|subnet| subnet.prefix() == destination.prefix())
+                }
             }
-            let own_block = is_block
-                && route.destination.prefix() >= 20
-                && tunnel.iter().any(|ip| route.destination.contains(*ip));
-            let to_pods = node.cidrs.pods.covering(route.destination).is_some();
-            if own_block || (to_pods && rival.is_none()) {
-                self.items.push(Item::Route(*route));
-            } else if to_pods || protocol == BIRD_ROUTE || node.cidrs.pods.found.is_empty() {
-                doubtful += 1;
-            }
-        }
-        if doubtful > 0 {
-            let why = match rival {
-                Some(config) => format!("the pods of {} may depend on such routes", config.file),
-                None => format!(
-                    "in no known pod range; if {} had another, give it with --pod-cidr",
-                    self.cni
-                ),
-            };
-            let kind = if protocol == BIRD_ROUTE {
-                "BIRD route"
-            } else {
-                "plain route"
-            };
-            self.spared
-                .push(format!("{}: {why}", crate::output::count(doubtful, kind)));
-        }
     }
 }
 

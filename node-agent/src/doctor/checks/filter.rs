@@ -36,6 +36,18 @@ pub fn drops(case: &Case<'_>, outcome: &mut Outcome) {
             "there is no pod, and no known pod range, to trace a packet from; pass --pod-cidr",
         );
     }
+    if case.node.uplinks().next().is_none() {
+        outcome.unknown("the node has no address on a network to trace packets to");
+    }
+    for link in case
+        .tunnels()
+        .filter(|link| probes::transport(link).is_none())
+    {
+        outcome.unknown(format!(
+            "the port of {} is not known, so its packets are not traced",
+            link.name
+        ));
+    }
     let (blocks, doubts) = blocked(case);
     let foreign = blocks
         .iter()
@@ -164,7 +176,8 @@ impl Block<'_> {
             return match allow {
                 Allow::From(range) | Allow::To(range) => format!("firewall-cmd --permanent --zone=trusted --add-source={range}"),
                 Allow::Port(protocol, port) => format!("firewall-cmd --permanent --add-port={port}/{protocol}"),
-                Allow::Translated => "sed -i s/^StrictForwardPorts=yes/StrictForwardPorts=no/ /etc/firewalld/firewalld.conf".to_owned(),
+Allow::Ipip => "firewall-cmd --permanent --add-protocol=4".to_owned(),
+ Allow::Translated => "sed -i s/^StrictForwardPorts=yes/StrictForwardPorts=no/ /etc/firewalld/firewalld.conf".to_owned(),
             };
         }
         let name = word(&chain.name);
@@ -181,6 +194,7 @@ impl Block<'_> {
                 Allow::From(range) => format!("{} saddr {range}", family(range)),
                 Allow::To(range) => format!("{} daddr {range}", family(range)),
                 Allow::Port(protocol, port) => format!("{protocol} dport {port}"),
+                Allow::Ipip => "meta l4proto 4".to_owned(),
                 Allow::Translated => "ct status dnat".to_owned(),
             };
             let (verb, position) = rule
@@ -198,6 +212,7 @@ impl Block<'_> {
             Allow::From(range) => format!("-s {range}"),
             Allow::To(range) => format!("-d {range}"),
             Allow::Port(protocol, port) => format!("-p {protocol} --dport {port}"),
+            Allow::Ipip => "-p 4".to_owned(),
             Allow::Translated => "-m conntrack --ctstate DNAT".to_owned(),
         };
         let number = chain

@@ -17,7 +17,13 @@ impl Case<'_> {
             .iter()
             .find(|config| config.file == *source)?;
         self.live
-            .is_some_and(|live| live.file != first.file && !first.auxiliary)
+            .is_some_and(|live| {
+                live.file != first.file
+                    && (!first.auxiliary
+                        || first
+                            .primary
+                            .is_some_and(|wrapped| Some(wrapped) != live.primary))
+            })
             .then_some(first)
     }
 }
@@ -52,7 +58,7 @@ pub fn by_owner(case: &Case<'_>, outcome: &mut Outcome) {
         .iter()
         .filter(|other| intruder.and_then(Cni::of) != Some(other.cni))
     {
-        let daemons = node.daemons(&other.parts);
+        let daemons = &other.daemons;
         if daemons.is_empty() {
             dead(case, other, outcome);
             continue;

@@ -64,7 +64,7 @@ pub fn interference(case: &Case<'_>, outcome: &mut Outcome) {
     let running = case
         .others
         .iter()
-        .filter(|other| !node.daemons(&other.parts).is_empty())
+        .filter(|other| !other.daemons.is_empty())
         .flat_map(|other| &other.items);
     let rule = case
         .own

@@ -215,9 +215,7 @@ impl<'a> Case<'a> {
 
     /// Those of the other CNIs that no daemon keeps going.
     fn dead(&self) -> impl Iterator<Item = &Leftovers> {
-        self.others
-            .iter()
-            .filter(|other| self.node.daemons(&other.parts).is_empty())
+        self.others.iter().filter(|other| other.daemons.is_empty())
     }
 
     fn own_links(&self) -> impl Iterator<Item = &Link> {

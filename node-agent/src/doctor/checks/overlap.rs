@@ -12,6 +12,8 @@ use super::{Case, Code, Outcome, lines, word};
 use crate::host::cidrs::{Cidrs, Range, covers, overlap};
 use crate::leftovers::{Cni, Item};
 
+/// The priority of the policy rule for the main table.
+const MAIN_RULE: u32 = 32766;
 /// Links on which kube-proxy, kube-router and NodeLocal DNSCache put service addresses.
 const SERVICE_LINKS: [&str; 3] = ["kube-ipvs0", "kube-dummy-if", "nodelocaldns"];
 
@@ -59,22 +61,17 @@ pub fn ranges(case: &Case<'_>, outcome: &mut Outcome) {
         .map(|link| link.index)
         .collect();
     let key = |route: &Route| (route.destination, route.gateway, route.link, route.protocol);
-    // flannel's and kindnet's next hops are other nodes, never the node's own router.
-    let is_direct = matches!(case.cni, Some(Cni::Flannel | Cni::Canal | Cni::Kindnet));
-    let routers: Vec<_> = node
-        .defaults()
-        .filter_map(|route| route.gateway)
-        .filter(|_| is_direct)
-        .collect();
-    let claimed: HashSet<_> = items()
-        .filter_map(Item::route)
-        .filter(|route| {
-            route
-                .gateway
-                .is_none_or(|gateway| !routers.contains(&gateway))
-        })
-        .map(key)
-        .collect();
+    let claimed: HashSet<_> = items().filter_map(Item::route).map(key).collect();
+    // A VPN's table can be consulted for every packet before the main one.
+    let first = node
+        .policy_rules
+        .iter()
+        .filter(|rule| rule.priority < MAIN_RULE && rule.mark.is_none() && rule.source.is_none());
+    let first = first.filter(|rule| {
+        rule.destination
+            .is_none_or(|destination| hit(&cidrs, destination).is_some())
+    });
+    let tables: HashSet<_> = first.map(|rule| rule.table).chain([MAIN_TABLE]).collect();
 
     let mut by_link: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for address in node
@@ -107,10 +104,11 @@ pub fn ranges(case: &Case<'_>, outcome: &mut Outcome) {
     for route in node
         .routes
         .iter()
-        .filter(|route| route.table == MAIN_TABLE && route.protocol != RTPROT_KERNEL)
+        .filter(|route| tables.contains(&route.table) && route.protocol != RTPROT_KERNEL)
     {
         // A VPN's two halves of the default route are no more specific than it.
         if route.destination.prefix() < 8
+            || route.kind == RouteKind::Throw
             || route.link.is_some_and(|link| known.contains(&link))
             || claimed.contains(&key(route))
         {
@@ -122,19 +120,20 @@ pub fn ranges(case: &Case<'_>, outcome: &mut Outcome) {
             continue;
         };
         let shown = node.describe_route(route);
-        let (severity, remedy) = match covers(range.cidr, route.destination) {
-            true => (
-                Severity::Error,
-                format!("unless it is meant: ip route del {route}"),
-            ),
-            false => (
-                Severity::Info,
-                format!(
-                    "nothing, unless hosts behind that route have addresses in {}",
-                    range.cidr
+        let (severity, remedy) =
+            match covers(range.cidr, route.destination) || route.table != MAIN_TABLE {
+                true => (
+                    Severity::Error,
+                    format!("unless it is meant: ip route del {route}"),
                 ),
-            ),
-        };
+                false => (
+                    Severity::Info,
+                    format!(
+                        "nothing, unless hosts behind that route have addresses in {}",
+                        range.cidr
+                    ),
+                ),
+            };
         let object = route.link.map_or("routes".to_owned(), |link| {
             format!("link {}", node.link_name(link))
         });
@@ -171,7 +170,9 @@ impl Case<'_> {
     fn expects(&self, route: &Route, kind: &str) -> bool {
         match self.cni {
             // A plain bridge relies on an administrator's routes to the other nodes.
-            Some(Cni::Bridge | Cni::Cilium) => kind == "pod",
+            Some(Cni::Bridge | Cni::Cilium) => {
+                kind == "pod" && (route.protocol != BIRD_ROUTE || self.node.has_own_bird())
+            }
             // Calico advertises the service range from such a route.
             Some(Cni::Calico) => route.protocol == BIRD_ROUTE && route.kind == RouteKind::BlackHole,
             _ => false,

@@ -44,6 +44,37 @@ pub fn readiness(case: &Case<'_>, outcome: &mut Outcome) {
             remedy,
         );
     }
+    let is_flannel = matches!(case.cni, Some(Cni::Flannel | Cni::Canal));
+    let has_way_out = case.own_routes().any(|route| route.gateway.is_some())
+        || node
+            .links
+            .values()
+            .any(|link| link.name.starts_with("flannel"));
+    let uplink = node
+        .uplinks()
+        .next()
+        .and_then(|uplink| node.links.get(&uplink.link));
+    if is_flannel
+        && snapshot.pending.is_none()
+        && !has_way_out
+        && let Some((mtu, uplink)) = node
+            .lease
+            .mtu
+            .zip(uplink)
+            .filter(|(mtu, uplink)| *mtu < uplink.mtu)
+    {
+        let evidence = format!(
+            "its tunnel is gone: {SUBNET_ENV} leaves room for one ({mtu} of {}'s {} bytes), but there is no flannel link",
+            uplink.name, uplink.mtu
+        );
+        outcome.found(
+            Code::PrimaryNotReady,
+            Error,
+            &name,
+            evidence,
+            "restart flannel on this node",
+        );
+    }
     let Some(bridge) = bridge_of(live)
         .filter(|_| case.cni == Some(Cni::Flannel))
         .and_then(|name| node.link_named(name))
@@ -51,7 +82,7 @@ pub fn readiness(case: &Case<'_>, outcome: &mut Outcome) {
         return;
     };
     for address in node.addresses_of(bridge.index) {
-        let lease = snapshot
+        let lease = node
             .lease
             .subnets
             .iter()

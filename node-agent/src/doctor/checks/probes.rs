@@ -6,7 +6,7 @@ use berth_dataplane::netlink::{Link, Route, attribute};
 use ipnetwork::IpNetwork;
 
 use super::{Case, hostports};
-use crate::firewall::{Hook, Packet};
+use crate::firewall::{Hook, IPIP_PROTOCOL, Packet};
 use crate::leftovers::{Cni, bridge_of};
 
 const HTTPS: u16 = 443;
@@ -31,6 +31,7 @@ pub enum Allow {
     From(IpNetwork),
     To(IpNetwork),
     Port(&'static str, u16),
+    Ipip,
     Translated,
 }
 
@@ -59,8 +60,7 @@ fn ends<'c>(case: &'c Case<'_>) -> impl Iterator<Item = End> + 'c {
             })
         });
         real.or_else(|| {
-            let leased = case
-                .snapshot
+            let leased = node
                 .lease
                 .subnets
                 .iter()
@@ -189,32 +189,36 @@ pub fn all(case: &Case<'_>) -> Vec<Probe> {
         }
     }
     if let Some(uplink) = node.uplinks().next() {
-        let tunnels = case.tunnels().chain(case.liqo_links()).filter_map(|link| {
-            Some((
-                format!("{}'s packets", link.name),
-                "udp",
-                tunnel_port(link)?,
-            ))
-        });
+        let tunnels = case.tunnels().chain(case.liqo_links());
+        let tunnels =
+            tunnels.filter_map(|link| Some((format!("{}'s packets", link.name), transport(link)?)));
         let speaks_bgp = case.cni == Some(Cni::Calico)
             && node
                 .listeners
                 .iter()
                 .any(|listener| listener.address.port() == BGP);
-        for (what, protocol, port) in
-            tunnels.chain(speaks_bgp.then(|| ("BGP".to_owned(), "tcp", BGP)))
+        for (what, allow) in
+            tunnels.chain(speaks_bgp.then(|| ("BGP".to_owned(), Allow::Port("tcp", BGP))))
         {
+            let (protocol, port, how) = match allow {
+                Allow::Port(protocol, port) => {
+                    (protocol, port, format!("on port {port}/{protocol}"))
+                }
+                _ => (IPIP_PROTOCOL, 0, "IP protocol 4".to_owned()),
+            };
+            // Some peer is on the node's own network. Liqo's peer is a pod.
+            let is_from_node = !what.starts_with("liqo.") && uplink.network != uplink.ip().into();
             let packet = Packet {
-                in_link: Some(node.link_name(uplink.link)),
+                source_within: is_from_node.then_some(uplink.network),
+                in_link: is_from_node.then(|| node.link_name(uplink.link)),
                 protocol: protocol.to_owned(),
                 ..Packet::tcp(uplink.ip(), port)
             };
-            let traffic = format!("{what} from other nodes, on port {port}/{protocol}");
             probes.push(Probe {
-                traffic,
+                traffic: format!("{what} from other nodes, {how}"),
                 hook: Hook::Input,
                 packet,
-                allow: Allow::Port(protocol, port),
+                allow,
             });
         }
     }
@@ -256,13 +260,16 @@ pub fn host_port(case: &Case<'_>, wanted: &hostports::Wanted<'_>) -> Probe {
     }
 }
 
-fn tunnel_port(link: &Link) -> Option<u16> {
+/// What a tunnel's packets travel as. WireGuard tells its port only to its own tool.
+pub fn transport(link: &Link) -> Option<Allow> {
     let kind = match link.kind.as_str() {
+        "ipip" => return Some(Allow::Ipip),
         "vxlan" => IFLA_VXLAN_PORT,
         "geneve" => IFLA_GENEVE_PORT,
         _ => return None,
     };
-    Some(u16::from_be_bytes(
-        attribute(&link.details, kind)?.try_into().ok()?,
+    Some(Allow::Port(
+        "udp",
+        u16::from_be_bytes(attribute(&link.details, kind)?.try_into().ok()?),
     ))
 }

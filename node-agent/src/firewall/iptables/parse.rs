@@ -196,7 +196,7 @@ fn test(option: &str, value: &str) -> Option<Test> {
         "-i" => Test::InLink(link()),
         "-o" => Test::OutLink(link()),
         // Without /etc/protocols, iptables prints numbers.
-        "-p" if value.parse::<u8>().is_err() => Test::Protocol(names()),
+        "-p" if value == "4" || value.parse::<u8>().is_err() => Test::Protocol(names()),
         "--sport" | "--sports" => Test::SourcePort(ports(value)?),
         "--dport" | "--dports" => Test::Port(ports(value)?),
         "--state" | "--ctstate" => Test::State(names()),

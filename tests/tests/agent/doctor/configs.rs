@@ -137,3 +137,27 @@ fn a_version_too_new_for_containerd() {
         assert!(gap(&doctor(), "cni-version").contains("crio"));
     });
 }
+
+#[test]
+fn a_flannel_tunnel_that_a_network_restart_took() {
+    isolated(|| {
+        let node = Healthy::boot(Kind::Flannel);
+        node.ip("link del flannel.1");
+        expect_only("primary-not-ready", "its tunnel is gone");
+    });
+}
+
+#[test]
+fn a_broken_containerd_config_is_not_quoted() {
+    isolated(|| {
+        files::write(
+            "/etc/containerd/config.toml",
+            "version = 2\npassword = \"s3cret\\q\"\n",
+        );
+        let said = run(&["doctor"]).to_string();
+        assert!(
+            said.contains("config.toml") && said.contains("line 2") && !said.contains("s3cret"),
+            "{said}"
+        );
+    });
+}

@@ -172,3 +172,16 @@ fn what_cannot_be_read_or_decided_does_not_pass() {
         assert!(gap(&report, "hostports").contains("xtables-nft-multi is not installed"));
     });
 }
+
+#[test]
+fn a_closed_tunnel_port_shows_behind_other_sources_and_with_no_default_route() {
+    isolated(|| {
+        let node = Healthy::boot(Kind::Flannel);
+        node.ip("route del default");
+        expect_clean();
+        node.iptables("*filter\n:INPUT DROP [0:0]\n-A INPUT -s 10.244.0.0/16 -j ACCEPT\n-A INPUT -s 10.9.9.9 -j ACCEPT\nCOMMIT");
+        node.web.expect_nobody(Proto::Tcp, TARGET, TARGET_PORT);
+        expect_only("input-drop", "8472/udp").remedy();
+        node.web.expect(&node.target, TARGET, TARGET_PORT);
+    });
+}

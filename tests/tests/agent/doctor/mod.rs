@@ -1,6 +1,7 @@
 //! `doctor` and `reset`. Each fault is staged on a node that was clean just before, and where the
 //! remedy is a command, running it must leave the node clean again.
 
+mod attribution;
 mod cidrs;
 mod configs;
 mod filtering;

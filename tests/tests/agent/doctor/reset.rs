@@ -137,7 +137,7 @@ pub fn leave(node: &Host, cni: &str) {
             node.nft("table inet kindnet-network-policies { }");
         }
         "bridge" => {
-            files::write(format!("{}/99-old.conf", files::CONF_DIR), r#"{"cniVersion": "0.4.0", "name": "old", "type": "bridge", "bridge": "old0"}"#);
+            files::write(format!("{}/99-old.conf", files::CONF_DIR), r#"{"cniVersion": "0.4.0", "name": "old", "type": "bridge", "bridge": "old0", "isGateway": true, "ipam": {"subnet": "10.22.0.0/16"}}"#);
             files::write("/var/lib/cni/networks/old/10.22.0.2", "");
             node.ip("link add old0 up type bridge; addr add 10.22.0.1/16 dev old0");
             node.iptables("*nat\n:CNI-0123abcd - [0:0]\n-A POSTROUTING -s 10.22.0.2 -m comment --comment \"name: \\\"old\\\" id: \\\"1\\\"\" -j CNI-0123abcd\nCOMMIT");
@@ -267,7 +267,7 @@ fn what_the_live_primary_shares_with_an_old_one_stays() {
 }
 
 #[track_caller]
-fn expect_refusal(node: &Host, cni: &str, cause: &str) {
+pub fn expect_refusal(node: &Host, cni: &str, cause: &str) {
     let before = inventory(node);
     let outcome = reset(cni, &["--yes"]);
     assert!(

@@ -134,6 +134,8 @@ fn from_calico_to_weave_and_back_in_vm() {
         let pod = start_pod(&cluster, "first", 8080);
         pod.expect(&cluster.target, TARGET, TARGET_PORT);
         expect_clean();
+        cluster.run("iptables -A INPUT ! -i cali+ -p 4 -j DROP");
+        expect_only("input-drop", "tunl0's packets").remedy();
         assert!(reset("calico", &["--yes"]).stdout.contains("bird (pid"));
 
         // Calico goes as `kubectl delete` would take it, and Weave comes with the same range.
