@@ -11,7 +11,7 @@ IN_VM := --config 'target.$(HOST).runner="$(CURDIR)/scripts/vm"'
 suites = $(addprefix --test=,$(basename $(notdir \
 	$(wildcard $(1:=/tests/*.rs)) $(patsubst %/main.rs,%,$(wildcard $(1:=/tests/*/main.rs))))))
 
-.PHONY: build test lint test-unit test-node test-integration test-vm test-real demo bench image dist manifest
+.PHONY: build test lint test-unit test-node test-integration test-vm test-liqo test-real demo bench image dist manifest
 .NOTPARALLEL:
 
 build:
@@ -48,8 +48,9 @@ test-node: build
 
 test-integration: build
 	scripts/tools base cni containerd kubernetes
-	if test -e "$(BERTH_TOOLS)/kubernetes.done"; then $(CARGO_TEST) $(call suites,integration); else \
-	$(CARGO_TEST) $(filter-out --test=cluster,$(call suites,integration)) -- --skip=kubernetes && \
+	if test -e "$(BERTH_TOOLS)/kubernetes.done"; then \
+	$(CARGO_TEST) $(filter-out --test=liqo,$(call suites,integration)); else \
+	$(CARGO_TEST) $(filter-out --test=cluster --test=liqo,$(call suites,integration)) -- --skip=kubernetes && \
 	echo 'SKIPPED: the Kubernetes and Helm tests. Put micromamba on PATH to run them.'; fi
 
 test-vm: build
@@ -57,12 +58,18 @@ test-vm: build
 	$(CARGO_TEST) $(IN_VM) --test=plugin -- --include-ignored --skip=stand_ins:: --skip=exhaustively
 	$(CARGO_TEST) $(IN_VM) --test=agent -- --ignored in_vm
 
+test-liqo: build
+	scripts/tools base cni kubernetes vm
+	if test -e "$(BERTH_TOOLS)/kubernetes.done"; then $(CARGO_TEST) --test=liqo; \
+	else echo 'SKIPPED: the Liqo test. Put micromamba on PATH to run it.'; fi
+
 # Not a part of `test`. docs/compatibility.md says what the folder must hold.
 test-real: build
 	@test -d "$(BERTH_REAL_PRIMARIES)" || \
-	{ echo 'Set BERTH_REAL_PRIMARIES to a folder of flannel and Calico programs.' >&2; exit 1; }
-	scripts/tools base cni containerd kubernetes
+	{ echo 'Set BERTH_REAL_PRIMARIES to a folder of flannel, Calico and Liqo programs.' >&2; exit 1; }
+	scripts/tools base cni containerd kubernetes vm
 	$(CARGO_TEST) --test=real -- --test-threads=1 --nocapture $(ARGS)
+	$(CARGO_TEST) --test=liqo -- --ignored --test-threads=1 --nocapture $(ARGS)
 
 demo: build
 	scripts/tools base cni containerd

@@ -22,6 +22,13 @@ fabrics: []
 # Serve hostPorts even where the primary's chain has no portmap.
 hostPorts: false
 
+# Look after the tunnels of Liqo 1.0 or later. The agents may then list pods in every namespace, read Liqo's network
+# objects, and patch the status of their own InternalNode.
+liqo:
+  enabled: false
+  # How the path to a gateway pod is proven: icmp, or tcp:PORT where a network policy drops ICMP.
+  probe: icmp
+
 # The key of a taint that the agent removes once its node is ready. It never adds one. "": leave taints alone.
 startupTaint: berth.cni/not-ready
 

@@ -10,6 +10,7 @@ pub mod machine;
 pub mod primary;
 pub mod recorder;
 pub mod scenario;
+pub mod vm;
 pub mod workload;
 
 use std::time::Duration;

@@ -70,6 +70,7 @@ imagePullSecrets:
 {{- $config := pick .Values "mode" "routes" "hostPorts" "startupTaint" -}}
 {{- if kindIs "slice" .Values.targets }}{{ $_ := set $config "targets" .Values.targets }}{{ end -}}
 {{- with .Values.fabrics }}{{ $_ := set $config "fabrics" . }}{{ end -}}
+{{- if .Values.liqo.enabled }}{{ $_ := set $config "liqo" .Values.liqo }}{{ end -}}
 {{ toYaml $config }}
 {{- end }}
 

@@ -94,7 +94,33 @@ spec:
         variables.event.?reportingComponent.orValue('') in ['', 'berth-agent'] &&
         (variables.event.involvedObject.kind == 'Pod' ||
           (variables.event.involvedObject.kind == 'Node' && variables.event.involvedObject.name == variables.node))
-{{- range list "berth-nodes" "berth-events" }}
+{{- $policies := list "berth-nodes" "berth-events" }}
+{{- if .Values.liqo.enabled }}
+{{- $policies = append $policies "berth-liqo" }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: berth-liqo
+  labels:
+    {{- include "berth.labels" . | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [networking.liqo.io]
+        apiVersions: ["*"]
+        operations: [UPDATE]
+        resources: [internalnodes/status]
+  matchConditions:
+    - name: from-berth
+      expression: request.userInfo.username == '{{ $agent }}'
+  validations:
+    - message: a berth agent may change only the InternalNode of the Node that it runs on
+      reason: Forbidden
+      expression: request.name == {{ $ownNode }}
+{{- end }}
+{{- range $policies }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -36,6 +36,19 @@ rules:
     resources: [ippools]
     verbs: [list, watch]
   {{- end }}
+  {{- if .Values.liqo.enabled }}
+  # Liqo's gateways. Each peering makes a namespace of its own for one.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+  - apiGroups: [networking.liqo.io]
+    resources: [internalnodes, internalfabrics, genevetunnels]
+    verbs: [list, watch]
+  # The node's source addresses.
+  - apiGroups: [networking.liqo.io]
+    resources: [internalnodes/status]
+    verbs: [patch]
+  {{- end }}
 ---
 {{ include "berth.binding" (dict "root" . "kind" "ClusterRole" "name" "berth-agent") }}
 {{- range include "berth.watchedNamespaces" . | fromJsonArray }}

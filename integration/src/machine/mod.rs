@@ -235,7 +235,7 @@ impl Drop for Machine {
 }
 
 /// Prints the end of a log, and keeps all of it if `BERTH_LOGS` names a folder.
-pub(crate) fn report_log(title: &str, log: &str) {
+pub fn report_log(title: &str, log: &str) {
     if let Some(folder) = env::var_os("BERTH_LOGS") {
         // Failing here would hide the failure that is being reported.
         let _ = fs::write(Path::new(&folder).join(title), log);

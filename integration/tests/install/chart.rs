@@ -71,6 +71,22 @@ fn passes_lint() {
 }
 
 #[test]
+fn liqo_brings_its_rights_only_when_enabled() {
+    for enabled in [false, true] {
+        let rendered = Rendered::with(&format!("--set liqo.enabled={enabled}"));
+        assert_eq!(rendered.config().liqo.enabled, enabled);
+        let rules = rendered.all("ClusterRole")[0]["rules"].to_string();
+        let policies = json!(rendered.all("ValidatingAdmissionPolicyBinding")).to_string();
+        let has = [
+            rules.contains("liqo.io"),
+            rules.contains("pods"),
+            policies.contains("berth-liqo"),
+        ];
+        assert_eq!(has, [enabled; 3]);
+    }
+}
+
+#[test]
 fn the_manifest_is_in_step() {
     assert!(
         run("install/render.sh").text() == read("install/berth.yaml"),

@@ -48,6 +48,15 @@ pub struct Config {
     pub host_ports: bool,
     /// The key of the taint to remove from a ready Node; `None` for the default, empty for none.
     pub startup_taint: Option<String>,
+    pub liqo: Liqo,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Liqo {
+    pub enabled: bool,
+    /// How the path to a gateway pod is proven.
+    pub probe: Probe,
 }
 
 #[derive(Debug, thiserror::Error)]

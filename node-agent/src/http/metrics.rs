@@ -20,6 +20,7 @@ pub fn render(status: &Status, pulse: &Pulse) -> Result<String, fmt::Error> {
     let mut metrics = Metrics(Registry::with_prefix("berth"));
     metrics.node(status);
     metrics.paths(status);
+    metrics.liqo(status);
     metrics.work(pulse);
     let mut text = String::new();
     encode(&mut text, &metrics.0)?;
@@ -106,6 +107,15 @@ impl Metrics {
             "fabric_ready",
             "Probes cross the fabric's tunnel and come back",
             fabrics.map(|fabric| (labels([("fabric", &fabric.name)]), fabric.ready.into())),
+        );
+    }
+
+    fn liqo(&mut self, status: &Status) {
+        let tunnels = status.facts.liqo.tunnels.iter();
+        self.gauges(
+            "liqo_tunnel_ready",
+            "A probe crosses the tunnel to Liqo's gateway and comes back",
+            tunnels.map(|tunnel| (labels([("fabric", &tunnel.fabric)]), tunnel.ready.into())),
         );
     }
 

@@ -96,9 +96,7 @@ impl Watches<'_> {
                 };
                 known.fabric.gateways.retain(|name, _| is_kept(name));
                 known.fabric.peers = None;
-                known
-                    .failures
-                    .retain(|request, _| !matches!(request, Request::Fabric(_)));
+                known.forget(|request| matches!(request, Request::Fabric(_)));
             });
             let watches = async {
                 if !fabrics.is_empty() {

@@ -18,6 +18,7 @@ use super::marks::{MODE_LABEL, Marks};
 use super::memory::{Label, Memory};
 use super::watch::follow;
 use crate::config::{Config, Destination, Mode, PodSelector, Probe};
+use crate::reconcile::liqo::objects::Objects;
 use crate::reconcile::{Cluster, PodTarget};
 use crate::runner::{Channels, ClusterInput};
 use crate::status::MODE_UNKNOWN;
@@ -31,8 +32,9 @@ pub struct Known {
     pub(super) memory: Memory,
     /// `None` until the Node has been read, and while it does not exist.
     pub marks: Option<Marks>,
+    pub(super) liqo: Option<Arc<Objects>>,
     pub(super) fabric: fabric::Heard,
-    pub(super) failures: BTreeMap<Request, Failure>,
+    failures: BTreeMap<Request, Failure>,
 }
 
 /// Something that the agent asks of the API server.
@@ -43,6 +45,10 @@ pub enum Request {
     Target(String),
     /// Named as a finding's object.
     Fabric(String),
+    /// What every node asks about Liqo, by kind.
+    Liqo(&'static str),
+    /// What a gateway's node asks: one namespace's tunnels, or every InternalNode.
+    LiqoMembers(Option<String>),
 }
 
 impl Known {
@@ -64,6 +70,11 @@ impl Known {
             None => self.failures.remove(&request),
         };
         earlier != failure
+    }
+
+    /// Drops the failures of requests that are no longer made.
+    pub fn forget(&mut self, ended: impl Fn(&Request) -> bool) {
+        self.failures.retain(|request, _| !ended(request));
     }
 
     /// The mode that overrides the config's. A label that is unknown or misspelt permits no change.
@@ -91,6 +102,11 @@ impl Known {
         targets.retain(|target| config.targets.is_some() || !target.addresses.is_empty());
         let (fabric, gateways) = self.fabric_input(node, config);
         targets.extend(gateways);
+        targets.extend(
+            self.liqo
+                .iter()
+                .flat_map(|liqo| liqo.targets(config.liqo.probe)),
+        );
         let mut findings = Vec::from_iter(self.label_finding(node));
         // In remove mode a finding means that something is left.
         if self.mode().unwrap_or(config.mode) != Mode::Remove {
@@ -100,6 +116,7 @@ impl Known {
             mode: self.mode(),
             targets,
             fabric: Some(fabric),
+            liqo: self.liqo.clone(),
             findings,
         }
     }
@@ -156,6 +173,10 @@ impl Known {
                     object.clone(),
                     "check the gateway's selector, and the agent's roles against the chart's",
                 ),
+                Request::Liqo(_) | Request::LiqoMembers(_) => (
+                    "Liqo".to_owned(),
+                    "liqo.enabled needs Liqo 1.0 or later, and the role that the chart gives the agent",
+                ),
                 _ => (
                     "Kubernetes".to_owned(),
                     "check --node-name, and the agent's role and admission policy against the chart's",
@@ -169,7 +190,9 @@ impl Known {
                 remedy,
             )
         };
-        self.failures.iter().map(refusal).collect()
+        let mut refusals: Vec<Finding> = self.failures.iter().map(refusal).collect();
+        refusals.dedup();
+        refusals
     }
 }
 
@@ -300,9 +323,7 @@ impl Feed {
                     .memory
                     .addresses
                     .retain(|name, _| targets.iter().any(|target| target.name == *name));
-                known
-                    .failures
-                    .retain(|request, _| !matches!(request, Request::Target(_)));
+                known.forget(|request| matches!(request, Request::Target(_)));
             });
             let watches = async {
                 join_all(targets.iter().map(|target| self.follow_target(target))).await;

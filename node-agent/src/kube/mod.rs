@@ -6,6 +6,7 @@ mod client;
 mod events;
 mod fabric;
 mod inputs;
+mod liqo;
 pub mod marks;
 mod memory;
 mod publish;
@@ -49,6 +50,13 @@ impl Link {
         let publisher = tokio::spawn(publisher.run(stopped));
         let events = channels.events.subscribe();
         tokio::spawn(events::forward(client.clone(), node.to_owned(), events));
+        let liqo = liqo::run(
+            client.clone(),
+            node.to_owned(),
+            channels.clone(),
+            known.clone(),
+        );
+        tokio::spawn(liqo);
         let feed = inputs::Feed::new(client, node, channels, known);
         tokio::spawn(feed.clone().run());
         drop(timeout(FIRST_ANSWER, learned.wait_for(inputs::Known::has_label)).await);

@@ -21,7 +21,8 @@ const EXPIRED: u16 = 410;
 
 /// Calls `tell` with the summaries, by name, whenever they change, and with each failure. Never returns.
 ///
-/// An object for which `summarise` gives `None` is left out.
+/// An object for which `summarise` gives `None` is left out. Where `api` spans namespaces, a name
+/// is `namespace/name`.
 pub async fn follow<K, T>(
     api: Api<K>,
     filter: watcher::Config,
@@ -31,6 +32,10 @@ pub async fn follow<K, T>(
     K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
     T: PartialEq,
 {
+    let name = |object: &K| match object.namespace().filter(|_| api.namespace().is_none()) {
+        Some(namespace) => format!("{namespace}/{}", object.name_any()),
+        None => object.name_any(),
+    };
     let mut retry = Retry::default();
     loop {
         // Each failure starts over with a list, which is also the proof that the server is back.
@@ -55,9 +60,9 @@ pub async fn follow<K, T>(
                 }
                 Event::InitDone => !std::mem::replace(&mut listed, true),
                 Event::InitApply(object) | Event::Apply(object) => {
-                    update(&mut objects, object.name_any(), summarise(&object))
+                    update(&mut objects, name(&object), summarise(&object))
                 }
-                Event::Delete(object) => update(&mut objects, object.name_any(), None),
+                Event::Delete(object) => update(&mut objects, name(&object), None),
             };
             if changed && listed {
                 tell(Ok(&objects));

@@ -3,12 +3,14 @@
 mod backoff;
 pub mod chain;
 pub mod fabric;
+pub mod liqo;
 pub mod paths;
 mod pods;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use berth_dataplane::finding::{Finding, Severity};
@@ -26,6 +28,7 @@ pub fn all(_flags: &Flags) -> anyhow::Result<Vec<Box<dyn Reconciler>>> {
         Box::new(pods::Pods::new()?),
         Box::new(paths::Paths::new()?),
         Box::new(fabric::Fabrics::new()),
+        Box::new(liqo::Liqo::default()),
     ])
 }
 
@@ -88,6 +91,8 @@ pub struct Cluster {
     pub mode: Option<Mode>,
     pub targets: Vec<PodTarget>,
     pub fabric: Option<fabric::Input>,
+    /// `None` while Liqo is off, and until its objects have been read.
+    pub liqo: Option<Arc<liqo::objects::Objects>>,
     pub findings: Vec<Finding>,
 }
 

@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::{self, Mode, Probe};
 use crate::reconcile::fabric::Member;
+use crate::reconcile::liqo::{self, Correction};
 pub use timeline::{Event, PodRef, Timeline};
 
 /// The code of the finding that the agent observes only because it has not read its Node yet.
@@ -54,6 +55,7 @@ pub struct Facts {
     /// What the fabrics' gateways need to know of this node.
     #[serde(skip)]
     pub member: Option<Member>,
+    pub liqo: Liqo,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -157,6 +159,27 @@ pub struct Port {
     pub ready: bool,
 }
 
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Liqo {
+    pub tunnels: Vec<LiqoTunnel>,
+    /// What is to be written to the InternalNode now. Only manage mode sets it.
+    #[serde(skip)]
+    pub correction: Option<Correction>,
+}
+
+/// This node's tunnel to one of Liqo's gateways.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LiqoTunnel {
+    /// The InternalFabric, as `namespace/name`.
+    pub fabric: String,
+    pub link: String,
+    /// The gateway's address inside the tunnel.
+    pub address: IpAddr,
+    /// A probe crosses the tunnel and comes back.
+    pub ready: bool,
+}
+
 impl Status {
     /// Judges the node. The boot id and the timeline are left for the caller.
     pub fn judge(mode: Mode, facts: Facts, mut findings: Vec<Finding>) -> Self {
@@ -183,12 +206,13 @@ impl Status {
         !self.version.is_empty()
     }
 
-    /// Settled, with nothing wrong and every path proven.
+    /// Settled, with nothing wrong and every path and tunnel proven.
     pub fn is_good(&self) -> bool {
         self.is_settled()
             && !self.degraded
             && self.facts.paths.iter().all(|path| path.ready)
             && self.facts.fabrics.iter().all(|fabric| fabric.ready)
+            && self.facts.liqo.tunnels.iter().all(|tunnel| tunnel.ready)
     }
 
     /// Whether the agent has done what its mode asks, so that a rollout may go on.
@@ -233,10 +257,12 @@ impl Facts {
     /// The part whose change concerns reconcilers other than its writer.
     pub fn shared(&self) -> impl PartialEq + use<> {
         let tunnels = self.primary.tunnels.clone();
-        let to_gateways = self
-            .paths
-            .iter()
-            .filter(|path| path.target.starts_with(config::Fabric::TARGET_PREFIX));
+        let prefixes = [config::Fabric::TARGET_PREFIX, liqo::objects::TARGET_PREFIX];
+        let to_gateways = self.paths.iter().filter(|path| {
+            prefixes
+                .iter()
+                .any(|prefix| path.target.starts_with(prefix))
+        });
         let to_gateways: Vec<_> = to_gateways.cloned().collect();
         (
             self.chain.clone(),

@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Formatter};
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use super::{Chain, Event, Fabric, Path, Port, Primary, Status};
+use super::{Chain, Event, Fabric, LiqoTunnel, Path, Port, Primary, Status};
 use crate::output::{printable, table};
 
 /// A media server's thousands of ports are left to the JSON form.
@@ -35,6 +35,14 @@ impl Display for Status {
         if !facts.fabrics.is_empty() {
             let header = ["FABRIC", "GATEWAY", "SOURCE", "DEVICE", "MTU", "STATE"];
             write!(f, "\n{}", table(header, facts.fabrics.iter().map(fabric)))?;
+        }
+        if !facts.liqo.tunnels.is_empty() {
+            let header = ["LIQO TUNNEL", "LINK", "GATEWAY", "STATE"];
+            write!(
+                f,
+                "\n{}",
+                table(header, facts.liqo.tunnels.iter().map(tunnel))
+            )?;
         }
         if !facts.ports.is_empty() {
             let rows = facts.ports.iter().take(MAX_PORT_ROWS).map(port);
@@ -114,6 +122,15 @@ fn fabric(fabric: &Fabric) -> [String; 6] {
 
 fn state(reason: Option<&str>) -> String {
     reason.map_or("ready".to_owned(), |reason| format!("not ready: {reason}"))
+}
+
+fn tunnel(tunnel: &LiqoTunnel) -> [String; 4] {
+    [
+        tunnel.fabric.clone(),
+        tunnel.link.clone(),
+        tunnel.address.to_string(),
+        if tunnel.ready { "ready" } else { "not ready" }.to_owned(),
+    ]
 }
 
 fn port(port: &Port) -> [String; 4] {

@@ -1,0 +1,411 @@
+//! The half in the VM: nodes with berth's agent and Liqo's programs. The test itself plays kubelet
+//! and Liqo's controller, and makes the routes that Liqo's RouteConfigurations ask for.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::thread::sleep;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use berth_integration::kubernetes::chart::NAMESPACE;
+use berth_integration::machine::SHARED;
+use berth_integration::{Lan, Machine, Primary, Replayed, SLOW};
+use berth_tests::agent::{LISTEN, http_get};
+use berth_tests::isolate::BIN;
+use berth_tests::{Host, Kind, POD_PORT, Proto, ROUTER, eventually_within, files, in_parallel};
+use nix::net::if_::if_nametoindex;
+use serde_json::{Value, json};
+
+use crate::api::{self, GROUP, LIQO, text};
+use crate::programs::{self, Program, Release};
+use crate::stand_in::Role;
+
+pub const NODES: u8 = 3;
+pub const FLANNEL: Replayed = Replayed {
+    kind: Kind::Flannel,
+    machines: NODES,
+};
+/// A link that Liqo makes again has a new MAC. With these, the other end finds it in seconds.
+const FORGETFUL: &str = "base_reachable 1000 delay_probe 1000 ucast_probes 1";
+/// Leaves the emulated processors to the programs under test.
+const PAUSE: Duration = Duration::from_millis(500);
+
+/// The name of a node's link in each gateway.
+pub fn gateway_link(node: u8) -> String {
+    format!("liqo.node{node}")
+}
+
+pub fn inner_address(node: u8) -> String {
+    format!("10.80.0.{node}")
+}
+
+/// A remote cluster.
+#[derive(Clone, Copy)]
+pub struct Peer {
+    pub name: &'static str,
+    pub number: u8,
+}
+
+impl Peer {
+    pub fn namespace(self) -> String {
+        format!("liqo-tenant-{}", self.name)
+    }
+
+    /// The name of its link on each node.
+    pub fn link(self) -> String {
+        format!("liqo.{}", self.name)
+    }
+
+    fn inner_address(self) -> String {
+        format!("10.80.1.{}", self.number)
+    }
+
+    /// In its remote CIDR. The gateway itself answers there.
+    pub fn far_address(self) -> String {
+        format!("10.7{}.0.1", self.number)
+    }
+
+    fn cidr(self) -> String {
+        format!("10.7{}.0.0/16", self.number)
+    }
+}
+
+pub struct Gateway {
+    peer: Peer,
+    node: u8,
+    pub pod: Host,
+    program: Program,
+}
+
+pub struct Cluster {
+    pub release: Release,
+    fabrics: BTreeMap<u8, Program>,
+    pub gateways: BTreeMap<&'static str, Gateway>,
+    machines: Vec<Machine>,
+    /// The index that each link had when its routes were made, by host and link.
+    routed: HashMap<(String, String), u32>,
+    pods: u8,
+}
+
+impl Cluster {
+    /// Nodes that have an uplink and a default route, and nothing else.
+    pub fn boot(release: Release) -> Self {
+        let lan = Lan::join();
+        let chart = |name| {
+            api::get(&format!("/api/v1/namespaces/{NAMESPACE}/configmaps/{name}"))["data"].take()
+        };
+        files::write(
+            format!("{SHARED}/config.yaml"),
+            text(&chart("berth-agent")["config.yaml"]),
+        );
+        files::write(
+            format!("{SHARED}/ca.crt"),
+            text(&chart("kube-root-ca.crt")["ca.crt"]),
+        );
+        let proxy = json!({"server": format!("http://{ROUTER}:{}", api::PORT)});
+        files::write(programs::KUBECONFIG, kubeconfig(proxy, json!({})));
+        Self {
+            release,
+            fabrics: BTreeMap::new(),
+            gateways: BTreeMap::new(),
+            machines: in_parallel(1..=NODES, |number| lan.machine(number)),
+            routed: HashMap::new(),
+            pods: 0,
+        }
+    }
+
+    pub fn node(&self, number: u8) -> &Machine {
+        &self.machines[usize::from(number - 1)]
+    }
+
+    pub fn start_flannel(&self, node: u8) {
+        FLANNEL.start(self.node(node));
+    }
+
+    /// With the chart's config, and a token such as its pod would have.
+    pub fn start_agent(&self, node: u8) {
+        let machine = self.node(node);
+        let request = json!({"spec": {"boundObjectRef": {"apiVersion": "v1", "kind": "Node", "name": machine.name}}});
+        let token = api::post(
+            &format!("/api/v1/namespaces/{NAMESPACE}/serviceaccounts/berth-agent/token"),
+            &request,
+        );
+        let server = json!({"server": format!("https://{ROUTER}:6443"), "certificate-authority": format!("{SHARED}/ca.crt")});
+        files::write(
+            machine.file("/etc/agent.conf"),
+            kubeconfig(server, json!({"token": token["status"]["token"]})),
+        );
+        machine.spawn(
+            "agent",
+            &format!(
+                "KUBECONFIG=/etc/agent.conf {BIN}/berth-agent run --config {SHARED}/config.yaml --node-name {}",
+                machine.name
+            ),
+        );
+    }
+
+    /// Starts Liqo's fabric on a node, or starts it again.
+    pub fn start_fabric(&mut self, node: u8) {
+        self.fabrics.remove(&node);
+        let machine = self.node(node);
+        let program = self.release.start(machine, &machine.name, Role::Fabric);
+        self.fabrics.insert(node, program);
+        self.routed.clear();
+    }
+
+    pub fn reboot(&mut self, node: u8) {
+        self.fabrics.remove(&node);
+        self.machines[usize::from(node - 1)].reboot();
+        self.routed.clear();
+    }
+
+    /// A namespace on the node's bridge, where a runtime would keep it, and its address.
+    pub fn add_pod(&mut self, node: u8) -> (Host, String) {
+        self.pods += 1;
+        let (machine, name) = (self.node(node), format!("pod{}", self.pods));
+        let (bridge, address) = (
+            format!("10.244.{node}.1"),
+            format!("10.244.{node}.{}", self.pods + 1),
+        );
+        if machine.enter(|| if_nametoindex("cni0")).is_err() {
+            machine.ip(&format!("link add cni0 up address 02:00:00:00:01:0{node} type bridge; addr add {bridge}/24 dev cni0"));
+        }
+        machine.exec(&format!("ip netns add {name}")).text();
+        let pod = Host::of_file(&name, &machine.file(&format!("/run/netns/{name}")));
+        machine.ip(&format!(
+            "link add {name} master cni0 up mtu 1450 type veth peer name eth0 mtu 1450 netns {}",
+            pod.netns
+        ));
+        pod.ip(&format!("link set lo up; link set eth0 up; addr add {address}/24 dev eth0; route add default via {bridge}"));
+        (pod, address)
+    }
+
+    /// Runs a peer's gateway in a new pod, in place of any that it had.
+    pub fn start_gateway(&mut self, peer: Peer, node: u8) {
+        let (name, namespace) = (peer.name, peer.namespace());
+        let pods = format!("/api/v1/namespaces/{namespace}/pods");
+        if let Some(old) = self.gateways.remove(name) {
+            api::delete(&format!("{pods}/gw-{}", old.pod.name));
+            old.pod.stop_serving();
+            self.node(old.node)
+                .ip(&format!("link del {}", old.pod.name));
+        }
+        let (pod, address) = self.add_pod(node);
+        pod.ip(&format!("addr add {}/32 dev lo", peer.far_address()));
+        pod.serve(&peer.far_address(), POD_PORT);
+
+        let named = |kind: &str, name: &str| json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}});
+        api::apply("/api/v1/namespaces", &named("Namespace", &namespace));
+        api::apply(
+            &format!("/api/v1/namespaces/{namespace}/serviceaccounts"),
+            &named("ServiceAccount", "default"),
+        );
+        let (mut object, node_name) = (
+            named("Pod", &format!("gw-{}", pod.name)),
+            format!("n{node}"),
+        );
+        object["metadata"]["labels"] = json!({format!("{GROUP}/component"): "gateway"});
+        object["spec"] = json!({
+            "nodeName": node_name, "terminationGracePeriodSeconds": 0, "tolerations": [{"operator": "Exists"}],
+            "containers": [{"name": "geneve", "image": "none"}],
+        });
+        api::apply(&pods, &object);
+        let path = format!("{pods}/gw-{}", pod.name);
+        api::patch(
+            &format!("{path}/status"),
+            &json!({"status": {"phase": "Running", "podIP": address}}),
+        );
+        api::patch(
+            &path,
+            &json!({"metadata": {"labels": {format!("{GROUP}/active"): "true"}}}),
+        );
+        api::apply(
+            &format!("{LIQO}/namespaces/{namespace}/internalfabrics"),
+            &json!({
+                "apiVersion": format!("{GROUP}/v1beta1"), "kind": "InternalFabric", "metadata": {"name": name},
+                "spec": {
+                    "gatewayIP": address, "mtu": 1340, "remoteCIDRs": [peer.cidr()],
+                    "interface": {"node": {"name": peer.link()}, "gateway": {"ip": peer.inner_address()}},
+                },
+            }),
+        );
+        let role = Role::Gateway {
+            name: name.to_owned(),
+            namespace,
+        };
+        let program = self.release.start(&pod, &node_name, role);
+        self.gateways.insert(
+            name,
+            Gateway {
+                peer,
+                node,
+                pod,
+                program,
+            },
+        );
+    }
+
+    /// Gives a peer's tunnels the ids after `base`, making them if need be.
+    pub fn number_tunnels(&self, peer: Peer, base: u8) {
+        let (name, namespace) = (peer.name, peer.namespace());
+        for number in 1..=NODES {
+            let node = format!("n{number}");
+            let labels = json!({
+                format!("{GROUP}/internal-node-name"): node, format!("{GROUP}/internal-fabric-name"): name,
+            });
+            api::apply(
+                &format!("{LIQO}/namespaces/{namespace}/genevetunnels"),
+                &json!({
+                    "apiVersion": format!("{GROUP}/v1beta1"), "kind": "GeneveTunnel",
+                    "metadata": {"name": format!("{name}-{node}"), "labels": labels},
+                    "spec": {
+                        "id": base + number, "internalNodeRef": {"name": node},
+                        "internalFabricRef": {"name": name, "namespace": namespace},
+                    },
+                }),
+            );
+        }
+    }
+
+    /// Keeps Liqo going until `check` passes.
+    #[track_caller]
+    pub fn until<T>(&mut self, check: impl Fn(&Self) -> Result<T>) -> T {
+        eventually_within(SLOW, || {
+            let gateways = self
+                .gateways
+                .values_mut()
+                .map(|gateway| &mut gateway.program);
+            self.fabrics
+                .values_mut()
+                .chain(gateways)
+                .for_each(Program::turn);
+            self.route();
+            check(self).inspect_err(|_| sleep(PAUSE))
+        })
+    }
+
+    /// As in Liqo, each end routes the other's inner address, and nodes do so by a rule and table.
+    fn route(&mut self) {
+        let mut wanted = Vec::new();
+        for Gateway { peer, pod, .. } in self.gateways.values() {
+            let (link, via, cidr, table) =
+                (peer.link(), peer.inner_address(), peer.cidr(), peer.number);
+            for (number, machine) in (1..).zip(&self.machines) {
+                let commands = format!(
+                    "route replace {via} dev {link} table {table}; route replace {cidr} via {via} dev {link} onlink table {table}
+                     rule add to {via} table {table}; rule add to {cidr} table {table}
+                     ntable change name arp_cache dev {link} {FORGETFUL}"
+                );
+                wanted.push((&**machine, link.clone(), commands));
+                let back = gateway_link(number);
+                wanted.push((
+                    pod,
+                    back.clone(),
+                    format!("route replace {} dev {back}", inner_address(number)),
+                ));
+            }
+        }
+        for (host, link, commands) in wanted {
+            let Ok(index) = host.enter(|| if_nametoindex(link.as_str())) else {
+                continue;
+            };
+            let key = (host.name.clone(), link);
+            // This fails while the link is still down, and is then tried again.
+            if self.routed.get(&key) != Some(&index)
+                && host
+                    .try_run(
+                        &["ip", "-batch", "-"],
+                        &(commands.replace(';', "\n") + "\n"),
+                    )
+                    .success()
+            {
+                self.routed.insert(key, index);
+            }
+        }
+    }
+
+    /// Whether a connection from `client` is answered in the peer's remote CIDR.
+    pub fn reaches(&self, client: &Host, peer: Peer) -> Result<String> {
+        client.reaches(
+            &self.gateways[peer.name].pod,
+            Proto::Tcp,
+            &peer.far_address(),
+            POD_PORT,
+        )
+    }
+
+    /// The node's `status.nodeIP.remote`, and the version of its InternalNode.
+    pub fn published(&self, node: u8) -> (Value, Value) {
+        let mut object = api::get(&format!("{LIQO}/internalnodes/n{node}"));
+        (
+            object["status"]["nodeIP"]["remote"].take(),
+            object["metadata"]["resourceVersion"].take(),
+        )
+    }
+
+    pub fn status(&self, node: u8) -> Result<Value> {
+        let (_, body) = self.node(node).enter(|| http_get(LISTEN, "/status"))?;
+        Ok(serde_json::from_str(&body)?)
+    }
+
+    /// Requires exactly these codes among an agent's findings on Liqo, and returns those as text.
+    pub fn reports(&self, node: u8, codes: &[&str]) -> Result<String> {
+        let findings: Vec<Value> = serde_json::from_value(self.status(node)?["findings"].take())?;
+        let on_liqo = |finding: &&Value| {
+            ["liqo-", "api-"]
+                .iter()
+                .any(|prefix| text(&finding["code"]).starts_with(prefix))
+        };
+        let findings = Vec::from_iter(findings.iter().filter(on_liqo));
+        let found = BTreeSet::from_iter(findings.iter().map(|finding| text(&finding["code"])));
+        let described = json!(findings).to_string();
+        ensure!(
+            found == codes.iter().copied().collect(),
+            "n{node} should report {codes:?}: {described}"
+        );
+        Ok(described)
+    }
+
+    /// Requires that packets cross each of the node's tunnels, and that its agent says so.
+    pub fn is_connected(&self, node: u8) -> Result<()> {
+        let status = self.status(node)?;
+        let tunnels = status["liqo"]["tunnels"].as_array().into_iter().flatten();
+        let ready = tunnels.filter(|tunnel| tunnel["ready"] == true).count();
+        ensure!(
+            ready == self.gateways.len(),
+            "n{node} has {}: {}",
+            status["liqo"],
+            status["findings"]
+        );
+        (self.gateways.values())
+            .try_for_each(|gateway| self.reaches(self.node(node), gateway.peer).map(drop))
+    }
+
+    /// Requires that every node is connected and has nothing to report.
+    pub fn is_well(&self) -> Result<()> {
+        (1..=NODES).try_for_each(|node| {
+            self.is_connected(node)
+                .and_then(|()| self.reports(node, &[]).map(drop))
+        })
+    }
+
+    /// The messages of a Node's Events with this reason.
+    pub fn events(&self, node: u8, reason: &str) -> Vec<String> {
+        let events = api::list(&format!(
+            "/api/v1/events?fieldSelector=involvedObject.name%3Dn{node},reason%3D{reason}"
+        ));
+        Vec::from_iter(
+            events
+                .iter()
+                .map(|event| text(&event["message"]).to_owned()),
+        )
+    }
+}
+
+fn kubeconfig(cluster: Value, user: Value) -> String {
+    let config = json!({
+        "apiVersion": "v1", "kind": "Config", "current-context": "lab",
+        "clusters": [{"name": "lab", "cluster": cluster}], "users": [{"name": "lab", "user": user}],
+        "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": "lab"}}],
+    });
+    config.to_string()
+}
