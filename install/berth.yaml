@@ -23,22 +23,6 @@ metadata:
     app.kubernetes.io/name: berth
     app.kubernetes.io/version: "0.1.0"
 ---
-# Source: berth/templates/config.yaml
-apiVersion: v1
-kind: ConfigMap
-metadata:
-  name: berth-agent
-  namespace: "berth-system"
-  labels:
-    app.kubernetes.io/name: berth
-    app.kubernetes.io/version: "0.1.0"
-data:
-  config.yaml: |
-    hostPorts: false
-    mode: manage
-    routes: []
-    startupTaint: berth.cni/not-ready
----
 # Source: berth/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -139,9 +123,13 @@ spec:
         app.kubernetes.io/component: agent
         app.kubernetes.io/name: berth
       annotations:
+        berth.cni/config: |-
+          hostPorts: false
+          mode: manage
+          routes: []
+          startupTaint: berth.cni/not-ready
         berth.cni/mode: manage
         berth.cni/startup-taint: berth.cni/not-ready
-        checksum/config: f020894f548793b9912a3f0d561d13074a5fc2f077670f558d6df4fd9875e580
     spec:
       serviceAccountName: berth-agent
       # The node's network is the agent's subject, and the pod must start before any CNI works.
@@ -228,8 +216,7 @@ spec:
             seccompProfile:
               type: RuntimeDefault
           volumeMounts:
-            # A subPath does not follow the ConfigMap, so new values arrive with the rollout, not everywhere at once.
-            - {name: config, mountPath: /etc/berth/config.yaml, subPath: config.yaml, readOnly: true}
+            - {name: config, mountPath: /etc/berth, readOnly: true}
             - {name: memory, mountPath: /var/cache/berth}
             - {name: tmp, mountPath: /tmp}
             - {name: records, mountPath: /run/berth}
@@ -241,8 +228,12 @@ spec:
             - {name: xtables-lock, mountPath: /run/xtables.lock}
             - {name: sysctls, mountPath: /host/proc/sys/net}
       volumes:
+        # Part of the pod, so new values arrive only with the rollout. An old pod would reread a ConfigMap on restart.
         - name: config
-          configMap: {name: berth-agent}
+          downwardAPI:
+            items:
+              - path: config.yaml
+                fieldRef: {fieldPath: "metadata.annotations['berth.cni/config']"}
         # The Node's mode label as last seen, for a restart while the API server is down.
         - name: memory
           emptyDir: {}

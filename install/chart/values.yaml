@@ -58,7 +58,8 @@ hostPaths:
   cniCache: ""
   # Where the runtime mounts pods' network namespaces. Standard: /var/run/netns
   netns: ""
-  # More folders to mount read-only, such as the one that a portmap symlink points into.
+  # More folders to mount read-only, which must exist: the one that a portmap symlink points into, or that of a
+  # flannel subnetFile outside /run/flannel.
   readOnly: []
 
 # The API server's own address, for nodes where the `kubernetes` Service works only once the CNI does.
@@ -119,7 +120,7 @@ admissionPolicy:
 
 # The Job through which `helm uninstall` hands every node back.
 uninstall:
-  # How long to wait for the nodes. Keep it under Helm's --timeout, which is 5m by default.
+  # How long to wait for the nodes. The Job gets 90 s more; keep the sum under Helm's --timeout, 5m by default.
   timeoutSeconds: 180
   # Go on past nodes that are down or fail, and print what was left where.
   force: false
@@ -127,6 +128,8 @@ uninstall:
   tolerations:
     - {key: node-role.kubernetes.io/control-plane, operator: Exists}
     - {key: node.kubernetes.io/network-unavailable, operator: Exists}
+    # A live node whose CNI is broken. A dead one is `unreachable`.
+    - {key: node.kubernetes.io/not-ready, operator: Exists}
     - {key: CriticalAddonsOnly, operator: Exists}
 
 # For the Prometheus Operator.

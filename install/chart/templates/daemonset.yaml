@@ -1,3 +1,4 @@
+{{- include "berth.validate" . }}
 {{- $platform := include "berth.platform" . | fromYaml }}
 {{- $paths := $platform.hostPaths }}
 {{- $address := .Values.listen.address | default (ternary "0.0.0.0" "127.0.0.1" .Values.podMonitor.enabled) }}
@@ -22,7 +23,7 @@ spec:
         {{- merge (include "berth.agentLabels" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
       annotations:
         {{- $own := dict "berth.cni/mode" .Values.mode "berth.cni/startup-taint" .Values.startupTaint }}
-        {{- $_ := set $own "checksum/config" (include "berth.config" . | sha256sum) }}
+        {{- $_ := set $own "berth.cni/config" (include "berth.config" .) }}
         {{- merge $own .Values.podAnnotations | toYaml | nindent 8 }}
     spec:
       serviceAccountName: berth-agent
@@ -94,8 +95,7 @@ spec:
             {{- end }}
             {{- end }}
           volumeMounts:
-            # A subPath does not follow the ConfigMap, so new values arrive with the rollout, not everywhere at once.
-            - {name: config, mountPath: /etc/berth/config.yaml, subPath: config.yaml, readOnly: true}
+            - {name: config, mountPath: /etc/berth, readOnly: true}
             - {name: memory, mountPath: /var/cache/berth}
             - {name: tmp, mountPath: /tmp}
             - {name: records, mountPath: /run/berth}
@@ -110,8 +110,12 @@ spec:
             - {name: xtables-lock, mountPath: /run/xtables.lock}
             - {name: sysctls, mountPath: /host/proc/sys/net}
       volumes:
+        # Part of the pod, so new values arrive only with the rollout. An old pod would reread a ConfigMap on restart.
         - name: config
-          configMap: {name: berth-agent}
+          downwardAPI:
+            items:
+              - path: config.yaml
+                fieldRef: {fieldPath: "metadata.annotations['berth.cni/config']"}
         # The Node's mode label as last seen, for a restart while the API server is down.
         - name: memory
           emptyDir: {}

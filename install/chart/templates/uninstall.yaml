@@ -53,8 +53,8 @@ metadata:
     helm.sh/hook-output-log-policy: hook-succeeded,hook-failed
 spec:
   backoffLimit: 0
-  # A Job that could not start must not remove berth long after Helm gave up.
-  activeDeadlineSeconds: {{ mul .Values.uninstall.timeoutSeconds 2 | add 120 }}
+  # A Job that could not start must not remove berth after Helm gave up. The agents get 60 s of this to stop.
+  activeDeadlineSeconds: {{ add .Values.uninstall.timeoutSeconds 90 }}
   template:
     metadata:
       labels:
@@ -68,7 +68,7 @@ spec:
       dnsPolicy: Default
       enableServiceLinks: false
       {{- include "berth.placement" . | nindent 6 }}
-      {{- $tolerations := .Values.uninstall.tolerations }}
+      {{- $tolerations := .Values.uninstall.tolerations | default list }}
       {{- with .Values.startupTaint }}
       {{- $tolerations = append $tolerations (dict "key" . "operator" "Exists") }}
       {{- end }}

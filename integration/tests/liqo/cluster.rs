@@ -90,17 +90,17 @@ impl Cluster {
     /// Nodes that have an uplink and a default route, and nothing else.
     pub fn boot(release: Release) -> Self {
         let lan = Lan::join();
-        let chart = |name| {
-            api::get(&format!("/api/v1/namespaces/{NAMESPACE}/configmaps/{name}"))["data"].take()
-        };
+        let agents = api::get(&format!(
+            "/apis/apps/v1/namespaces/{NAMESPACE}/daemonsets/berth-agent"
+        ));
+        let root = api::get(&format!(
+            "/api/v1/namespaces/{NAMESPACE}/configmaps/kube-root-ca.crt"
+        ));
         files::write(
             format!("{SHARED}/config.yaml"),
-            text(&chart("berth-agent")["config.yaml"]),
+            text(&agents["spec"]["template"]["metadata"]["annotations"]["berth.cni/config"]),
         );
-        files::write(
-            format!("{SHARED}/ca.crt"),
-            text(&chart("kube-root-ca.crt")["ca.crt"]),
-        );
+        files::write(format!("{SHARED}/ca.crt"), text(&root["data"]["ca.crt"]));
         let proxy = json!({"server": format!("http://{ROUTER}:{}", api::PORT)});
         files::write(programs::KUBECONFIG, kubeconfig(proxy, json!({})));
         Self {

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use crate::config::{Flags, Mode};
 use crate::kube::Access;
-use crate::kube::marks::MODE_LABEL;
+use crate::kube::marks::{LEFT, MODE_LABEL};
 use crate::kube::removal::{Outcome, Removal, Stage};
 use crate::kube::survey::{Member, Scope, Verdict};
 use crate::output::{exit_code, printable, table};
@@ -62,13 +62,15 @@ impl ScopeArgs {
 }
 
 pub fn status(args: &ScopeArgs, flags: &Flags) -> anyhow::Result<ExitCode> {
-    let members = args.with_scope(async |scope| Ok(scope.members().await?))?;
+    let (members, agents_missing) =
+        args.with_scope(async |scope| Ok((scope.members().await?, scope.agents_missing().await?)))?;
     let nodes: Vec<Row> = members.iter().map(Row::of).collect();
     let installed = nodes.iter().any(|row| row.state != Verdict::NotInstalled);
-    let good = installed && nodes.iter().all(|row| row.state.is_good());
+    let good = installed && agents_missing == 0 && nodes.iter().all(|row| row.good);
     flags.output.print(&Overview {
         good,
         installed,
+        agents_missing,
         nodes,
     })?;
     Ok(exit_code(good))
@@ -92,9 +94,12 @@ pub fn uninstall(args: &UninstallArgs, flags: &Flags) -> anyhow::Result<ExitCode
 }
 
 #[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
 struct Overview {
     good: bool,
     installed: bool,
+    /// Nodes that the DaemonSet selects and has no pod for.
+    agents_missing: u32,
     nodes: Vec<Row>,
 }
 
@@ -103,6 +108,7 @@ struct Overview {
 struct Row {
     name: String,
     state: Verdict,
+    good: bool,
     reasons: Vec<String>,
     mode: Option<Mode>,
     primary: Option<String>,
@@ -121,6 +127,7 @@ impl Row {
         Self {
             name: member.name.clone(),
             state,
+            good: member.is_good(),
             reasons,
             mode: report.map(|report| report.mode),
             primary: report.and_then(|report| report.primary.clone()),
@@ -154,30 +161,34 @@ impl fmt::Display for Overview {
             "NODE", "STATE", "MODE", "PRIMARY", "PATHS", "VERSION", "REASON",
         ];
         f.write_str(&table(header, self.nodes.iter().map(Row::cells)))?;
-        if !self.installed {
-            writeln!(
+        match self.agents_missing {
+            0 if self.installed => return Ok(()),
+            0 => writeln!(
                 f,
                 "\nNo node has an agent. If berth is installed, see why with:"
-            )?;
-            writeln!(
+            )?,
+            missing => writeln!(
                 f,
-                "  kubectl describe daemonset --all-namespaces --selector app.kubernetes.io/name=berth"
-            )?;
+                "\nThe DaemonSet has no pod for {missing} of the nodes that it selects. See why with:"
+            )?,
         }
-        Ok(())
+        writeln!(
+            f,
+            "  kubectl describe daemonset --all-namespaces --selector app.kubernetes.io/name=berth"
+        )
     }
 }
 
 impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (node, left) in &self.left {
+        for (node, left) in self.left.iter().chain(&self.skipped) {
             writeln!(f, "{} is not handed back:", printable(node))?;
             left.iter()
                 .try_for_each(|each| writeln!(f, "  {}", printable(each)))?;
         }
         let (done, all) = (
             self.handed_back.len(),
-            self.handed_back.len() + self.left.len(),
+            self.handed_back.len() + self.left.len() + self.skipped.len(),
         );
         match self.reached {
             Stage::Refused => writeln!(
@@ -187,7 +198,7 @@ impl fmt::Display for Outcome {
             Stage::HandingBack => {
                 writeln!(
                     f,
-                    "Handed back {done} of {all} nodes; the agents keep trying. Run this again, or add --force."
+                    "Handed back {done} of {all} nodes; agents that still run keep trying. Run this again, or add --force."
                 )?;
                 writeln!(
                     f,
@@ -195,17 +206,17 @@ impl fmt::Display for Outcome {
                 )
             }
             Stage::Done if all == 0 => {
-                writeln!(f, "No node holds anything of berth's, and no agent runs.")
+                writeln!(f, "No Node carries berth's marks, and no agent runs.")
             }
             Stage::Done => {
                 writeln!(
                     f,
-                    "Handed back {done} of {all} nodes and removed the agents."
+                    "Handed back {done} of {all} nodes. The agents are removed."
                 )?;
                 if done < all {
                     writeln!(
                         f,
-                        "To finish on the others, run `berth-agent uninstall` on each."
+                        "To finish on the others, run `berth-agent uninstall` on each, then: kubectl annotate node NAME {LEFT}-"
                     )?;
                 }
                 Ok(())

@@ -15,7 +15,7 @@ use tokio::net::TcpListener;
 
 use crate::output::printable;
 use crate::runner::Channels;
-use crate::status::Status;
+use crate::status::{REPORT_STALE, Status};
 
 const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 const STALLED: &str = "the agent's loop has stalled\n";
@@ -52,7 +52,9 @@ async fn readyz(State(channels): State<Channels>, RawQuery(query): RawQuery) -> 
         if good {
             return (StatusCode::OK, "ok\n".to_owned());
         }
-        let lines = status.reasons.iter().map(|reason| printable(reason) + "\n");
+        let stale = status.finding(REPORT_STALE).map(|stale| &stale.evidence);
+        let lines = status.reasons.iter().chain(stale);
+        let lines = lines.map(|reason| printable(reason) + "\n");
         (StatusCode::SERVICE_UNAVAILABLE, lines.collect())
     })
 }

@@ -21,7 +21,7 @@ use crate::config::{Config, Destination, Mode, PodSelector, Probe};
 use crate::reconcile::liqo::objects::Objects;
 use crate::reconcile::{Cluster, PodTarget};
 use crate::runner::{Channels, ClusterInput};
-use crate::status::MODE_UNKNOWN;
+use crate::status::{MODE_UNKNOWN, REPORT_STALE};
 
 /// The most pods of one target that a node probes.
 const MAX_PODS: usize = 8;
@@ -108,6 +108,7 @@ impl Known {
                 .flat_map(|liqo| liqo.targets(config.liqo.probe)),
         );
         let mut findings = Vec::from_iter(self.label_finding(node));
+        findings.extend(self.stale_finding(node));
         // In remove mode a finding means that something is left.
         if self.mode().unwrap_or(config.mode) != Mode::Remove {
             findings.extend(self.api_findings());
@@ -145,6 +146,21 @@ impl Known {
             evidence,
             remedy,
         ))
+    }
+
+    /// Only a note, so that it changes neither the report nor what counts as removed.
+    fn stale_finding(&self, node: &str) -> Option<Finding> {
+        // Nothing is written to a Node that has not been read.
+        let unread = self.marks.is_none() && self.failures.contains_key(&Request::ReadNode);
+        (unread || self.failures.contains_key(&Request::WriteNode)).then(|| {
+            Finding::new(
+                REPORT_STALE,
+                Severity::Info,
+                format!("node {node}"),
+                "the agent cannot update its report on the Node",
+                "see the agent's log for the API server's answer",
+            )
+        })
     }
 
     /// An outage is one finding, however many requests it fails.
@@ -430,6 +446,29 @@ mod tests {
                     .map(|finding| finding.code.as_str()),
                 code
             );
+        }
+    }
+
+    #[test]
+    fn an_agent_that_cannot_report_is_not_settled_in_any_mode() {
+        use crate::status::Status;
+        for mode in Mode::ALL {
+            for request in [Request::ReadNode, Request::WriteNode] {
+                let mut known = Known::default();
+                known.memory.label = Label::Set(mode.to_string());
+                for failure in [Some(Failure::timed_out()), None] {
+                    known.note(request.clone(), failure.clone());
+                    let mut facts = Status::ready_in("a").facts;
+                    facts.primary.passes_pods = true;
+                    facts.chain.source = Some("10-flannel.conflist".into());
+                    facts.chain.holds_berth = mode == Mode::Manage;
+                    let findings = known.cluster("n1", &Config::default()).findings;
+                    let status = Status::judge(mode, facts, findings);
+                    assert_eq!(status.is_settled(), failure.is_none(), "{mode} {request:?}");
+                    assert_eq!(status.ready, mode == Mode::Manage);
+                    assert_eq!(status.removed, mode == Mode::Remove);
+                }
+            }
         }
     }
 

@@ -21,6 +21,7 @@ const PREFIX: &str = "berth.cni/";
 const SOURCES: &str = "berth.cni/sources";
 const REPORT: &str = "berth.cni/status";
 pub(super) const FABRIC: &str = "berth.cni/fabric";
+pub const LEFT: &str = "berth.cni/left";
 const CONDITION: &str = "BerthReady";
 const VERSION: u32 = 1;
 const MAX_REASONS: usize = 10;
@@ -67,12 +68,25 @@ pub struct Report {
     pub reasons: Vec<String>,
 }
 
+/// The annotation `berth.cni/left`: the agents were removed before this node was handed back.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Left {
+    version: u32,
+    /// The operator chose to go on without this node.
+    pub forced: bool,
+    pub reasons: Vec<String>,
+}
+
 /// What an agent says of its node. Also the condition's reason.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum State {
     Ready,
     Degraded,
     NotReady,
+    /// Pods start although the primary is not ready, because `holdSeconds` has run out.
+    HoldExpired,
+    /// The same, because berth's entry does not wait for the primary.
+    PrimaryNotReady,
     /// In observe mode, with a primary that is ready.
     Observing,
     Removing,
@@ -238,6 +252,24 @@ impl Written {
         }
     }
 
+    /// All that stays on a Node that was not handed back. The next agent's report replaces it.
+    pub fn left_behind(reasons: &[String], forced: bool) -> Self {
+        let left = Left {
+            version: VERSION,
+            forced,
+            reasons: bounded(reasons.to_vec()),
+        };
+        Self {
+            annotations: [(LEFT.to_owned(), json!(left).to_string())].into(),
+            condition: None,
+        }
+    }
+
+    pub fn left(&self) -> Option<Left> {
+        let left: Left = serde_json::from_str(self.annotations.get(LEFT)?).ok()?;
+        (left.version == VERSION).then_some(left)
+    }
+
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
     }
@@ -296,6 +328,8 @@ impl Report {
             Mode::Remove => State::Removing,
             Mode::Observe if status.facts.primary.ready => State::Observing,
             _ if !status.ready => State::NotReady,
+            _ if status.facts.primary.hold_expired => State::HoldExpired,
+            _ if !status.facts.primary.ready => State::PrimaryNotReady,
             _ if status.degraded => State::Degraded,
             _ => State::Ready,
         });
@@ -304,20 +338,12 @@ impl Report {
             .iter()
             .filter(|finding| finding.severity > Severity::Info);
         let faults = faults.map(ToString::to_string);
-        let mut reasons: Vec<String> = match state {
+        let reasons = match state {
             State::AgentStopped => vec!["the agent was stopped".to_owned()],
             State::AgentStalled => vec!["the agent's loop has stalled".to_owned()],
             State::NotReady => status.reasons.iter().cloned().chain(faults).collect(),
             _ => faults.collect(),
         };
-        let untold = reasons.split_off(reasons.len().min(MAX_REASONS)).len();
-        reasons
-            .iter_mut()
-            .for_each(|reason| shorten(reason, MAX_REASON_BYTES));
-        reasons.extend(
-            (untold > 0)
-                .then(|| format!("and {untold} more: run `berth-agent status` on the node")),
-        );
         let paths = &status.facts.paths;
         Self {
             version: VERSION,
@@ -331,9 +357,20 @@ impl Report {
                 .iter()
                 .filter(|path| path.ready && absent.is_none())
                 .count(),
-            reasons,
+            reasons: bounded(reasons),
         }
     }
+}
+
+fn bounded(mut reasons: Vec<String>) -> Vec<String> {
+    let untold = reasons.split_off(reasons.len().min(MAX_REASONS)).len();
+    reasons
+        .iter_mut()
+        .for_each(|reason| shorten(reason, MAX_REASON_BYTES));
+    reasons.extend(
+        (untold > 0).then(|| format!("and {untold} more: run `berth-agent status` on the node")),
+    );
+    reasons
 }
 
 /// Cuts a text that is over `limit` bytes, and marks the cut.
@@ -350,14 +387,6 @@ mod tests {
 
     use super::*;
 
-    fn ready(boot: &str) -> Status {
-        Status {
-            ready: true,
-            boot_id: boot.to_owned(),
-            ..Status::default()
-        }
-    }
-
     fn condition_patch(from: &Status, to: &Written) -> Value {
         let patch = to
             .patch(&Written::of(from, None), SystemTime::UNIX_EPOCH)
@@ -369,15 +398,18 @@ mod tests {
     fn the_transition_time_moves_with_the_status_or_the_boot_only() {
         let degraded = Status {
             degraded: true,
-            ..ready("a")
+            ..Status::ready_in("a")
         };
         for (wanted, moves) in [
             (Written::of(&degraded, None), false),
-            (Written::of(&ready("b"), None), true),
-            (Written::of(&ready("a"), Some(State::AgentStopped)), true),
+            (Written::of(&Status::ready_in("b"), None), true),
+            (
+                Written::of(&Status::ready_in("a"), Some(State::AgentStopped)),
+                true,
+            ),
         ] {
             assert_eq!(
-                condition_patch(&ready("a"), &wanted)
+                condition_patch(&Status::ready_in("a"), &wanted)
                     .get("lastTransitionTime")
                     .is_some(),
                 moves
@@ -386,9 +418,26 @@ mod tests {
     }
 
     #[test]
+    fn a_node_that_is_ready_without_its_primary_says_why() {
+        for (hold_expired, reason) in [(true, "HoldExpired"), (false, "PrimaryNotReady")] {
+            let mut status = Status::ready_in("a");
+            status.facts.primary.ready = false;
+            status.facts.primary.hold_expired = hold_expired;
+            let condition = condition_patch(&Status::ready_in("a"), &Written::of(&status, None));
+            assert_eq!(
+                [&condition["status"], &condition["reason"]],
+                ["True", reason]
+            );
+        }
+    }
+
+    #[test]
     fn a_stopped_agent_claims_nothing() {
-        let written = Written::of(&ready("a"), Some(State::AgentStopped));
-        assert_eq!(condition_patch(&ready("a"), &written)["status"], "Unknown");
+        let written = Written::of(&Status::ready_in("a"), Some(State::AgentStopped));
+        assert_eq!(
+            condition_patch(&Status::ready_in("a"), &written)["status"],
+            "Unknown"
+        );
         assert!(!written.annotations[SOURCES].contains("true"));
     }
 
@@ -396,7 +445,7 @@ mod tests {
     fn any_findings_make_a_small_report_that_reads_back_and_needs_no_second_write() {
         let mut random = fastrand::Rng::with_seed(4);
         for _ in 0..50 {
-            let mut status = ready("a");
+            let mut status = Status::ready_in("a");
             for _ in 0..random.usize(..40) {
                 let text: String = (0..random.usize(..600)).map(|_| random.char(..)).collect();
                 status

@@ -127,11 +127,33 @@ impl Publisher {
     }
 }
 
+/// The gate gives up on a dead primary, but the taint does not: new pods can go to another node.
+///
 /// Where berth is not meant to be in the chain, the taint waits for the primary alone.
 fn admits_pods(status: &Status) -> bool {
     match status.mode {
-        Mode::Manage => status.ready,
-        Mode::Observe => status.facts.primary.ready || status.facts.primary.hold_expired,
+        Mode::Manage => status.ready && status.facts.primary.ready,
+        Mode::Observe => status.facts.primary.ready,
+        // The primary is no longer observed, and the taint is part of what is handed back.
         Mode::Remove => true,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_taint_outlasts_the_hold() {
+        for mode in [Mode::Manage, Mode::Observe] {
+            let mut status = Status {
+                mode,
+                ..Status::ready_in("a")
+            };
+            assert!(admits_pods(&status));
+            status.facts.primary.ready = false;
+            status.facts.primary.hold_expired = true;
+            assert!(!admits_pods(&status));
+        }
     }
 }

@@ -33,6 +33,8 @@ pub struct Outcome {
     pub handed_back: Vec<String>,
     /// The other nodes, with what is left on each, or why that is not known.
     pub left: BTreeMap<String, Vec<String>>,
+    /// The same for nodes that an earlier run went past with `--force`. They fail nothing.
+    pub skipped: BTreeMap<String, Vec<String>>,
     pub reached: Stage,
 }
 
@@ -44,7 +46,7 @@ pub enum Stage {
     Refused,
     /// The nodes are labelled, and the agents still run.
     HandingBack,
-    /// The agents and the Nodes' marks are gone.
+    /// The agents and the Nodes' marks are gone, but for a note on each node that was not handed back.
     Done,
 }
 
@@ -96,7 +98,9 @@ impl Removal {
             .retain(|node| !outcome.left.contains_key(node));
         self.for_each(members.iter(), async |nodes, node, marks| {
             marks.untaint(nodes, node, &taint).await?;
-            marks.write(nodes, node, &Written::default()).await?;
+            marks
+                .write(nodes, node, &outcome.note_for(node, self.force))
+                .await?;
             marks.set_label(nodes, node, None).await
         })
         .await?;
@@ -220,6 +224,10 @@ impl Outcome {
     fn of<'a>(members: impl IntoIterator<Item = &'a Member>) -> Self {
         let mut outcome = Self::default();
         for member in members {
+            if let Some(left) = member.left().filter(|left| left.forced) {
+                outcome.skipped.insert(member.name.clone(), left.reasons);
+                continue;
+            }
             match left_on(member) {
                 Some(left) => drop(outcome.left.insert(member.name.clone(), left)),
                 None if member.report().is_some() => outcome.handed_back.push(member.name.clone()),
@@ -227,6 +235,15 @@ impl Outcome {
             }
         }
         outcome
+    }
+
+    /// What stays on a Node, so that a later run does not take it for clean.
+    fn note_for(&self, node: &str, force: bool) -> Written {
+        match (self.left.get(node), self.skipped.get(node)) {
+            (Some(left), _) => Written::left_behind(left, force),
+            (None, Some(left)) => Written::left_behind(left, true),
+            (None, None) => Written::default(),
+        }
     }
 }
 
@@ -237,8 +254,10 @@ fn seems_to_run(member: &Member) -> bool {
 
 /// `None` when the node holds nothing of berth's.
 fn left_on(member: &Member) -> Option<Vec<String>> {
-    let never_ran =
-        member.marks.written.is_empty() && member.agent.as_ref().is_none_or(|agent| !agent.has_run);
+    if let Some(left) = member.left() {
+        return Some(left.reasons);
+    }
+    let never_ran = member.marks.written.is_empty() && !member.agent_has_run();
     // While the label stands nothing installs again, so this holds whatever became of the agent.
     let labelled = member.marks.label.as_deref() == Some(Mode::Remove.as_str());
     let removed = labelled
@@ -258,4 +277,32 @@ fn left_on(member: &Member) -> Option<Vec<String>> {
             reasons
         }
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::status::Status;
+
+    #[test]
+    fn a_node_that_was_not_handed_back_is_named_by_every_later_run() {
+        let mut member = Member::default();
+        member.marks.written = Written::of(&Status::ready_in("a"), None);
+        let first = Outcome::of([&member]).left;
+        assert_eq!(first.len(), 1);
+        for (force, accepted) in [(false, false), (true, true), (false, true)] {
+            member.marks.written = Outcome::of([&member]).note_for(&member.name, force);
+            let Outcome { left, skipped, .. } = Outcome::of([&member]);
+            let (named, other) = if accepted {
+                (skipped, left)
+            } else {
+                (left, skipped)
+            };
+            assert_eq!((&named, other.len()), (&first, 0));
+            assert_eq!(
+                (member.verdict().0, member.is_good()),
+                (Verdict::LeftBehind, false)
+            );
+        }
+    }
 }

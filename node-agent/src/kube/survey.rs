@@ -5,6 +5,7 @@
 use std::collections::BTreeMap;
 use std::fmt::{self, Debug};
 
+use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::{ContainerStateTerminated, Node, Pod};
 use k8s_openapi::{NamespaceResourceScope, Resource as Kind};
 use kube::api::ListParams;
@@ -13,7 +14,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::client::{Failure, ask};
-use super::marks::{MODE_LABEL, Marks, Report, State};
+use super::marks::{Left, MODE_LABEL, Marks, Report, State};
 use crate::config::Mode;
 
 const AGENTS: &str = "app.kubernetes.io/name=berth,app.kubernetes.io/component=agent";
@@ -58,7 +59,9 @@ pub enum Verdict {
     AgentDead,
     /// The agent runs, but its report is missing or out of date.
     Unknown,
-    /// berth was never meant to run here.
+    /// The agents were removed before this node was handed back.
+    LeftBehind,
+    /// There is no agent pod, and no sign that there ever was.
     NotInstalled,
     #[serde(untagged)]
     Reported(State),
@@ -87,6 +90,14 @@ impl Scope {
         )
         .await?;
         Ok(members)
+    }
+
+    /// How many nodes the DaemonSet selects and has no pod for.
+    pub async fn agents_missing(&self) -> Result<u32, Failure> {
+        let mut missing = 0;
+        self.each_labelled(|set: DaemonSet| missing += shortfall(&set))
+            .await?;
+        Ok(missing)
     }
 
     /// Visits the objects that carry the agents' labels.
@@ -122,6 +133,13 @@ where
             return Ok(());
         }
     }
+}
+
+fn shortfall(set: &DaemonSet) -> u32 {
+    set.status.as_ref().map_or(0, |status| {
+        u32::try_from(status.desired_number_scheduled - status.current_number_scheduled)
+            .unwrap_or(0)
+    })
 }
 
 /// Until it is scheduled, a DaemonSet's pod names its node only in its affinity.
@@ -226,11 +244,29 @@ impl Member {
         self.marks.written.report()
     }
 
+    /// What an earlier removal left here, unless an agent has run since.
+    pub fn left(&self) -> Option<Left> {
+        self.marks.written.left().filter(|_| !self.agent_has_run())
+    }
+
+    pub fn agent_has_run(&self) -> bool {
+        self.agent.as_ref().is_some_and(|agent| agent.has_run)
+    }
+
+    /// The node is as its mode asks, and has proven every path.
+    pub fn is_good(&self) -> bool {
+        let unproven = |report: Report| report.paths_ready < report.paths;
+        self.verdict().0.is_good() && !self.report().is_some_and(unproven)
+    }
+
     /// The node's state, and the reasons for it.
     pub fn verdict(&self) -> (Verdict, Vec<String>) {
         let because = |verdict, reason: String| (verdict, vec![reason]);
         if self.agent.is_none() && self.marks.written.is_empty() {
             return (Verdict::NotInstalled, Vec::new());
+        }
+        if let Some(left) = self.left().filter(|_| self.agent.is_none()) {
+            return (Verdict::LeftBehind, left.reasons);
         }
         if self.down {
             return because(
@@ -278,7 +314,7 @@ impl Member {
             ))
         } else if verdict.is_good() && !agent.ready {
             unknown(
-                "the agent does not pass its readiness probe: it is starting, hangs, or has never reached the API server",
+                "the agent does not pass its readiness probe: it is starting, hangs, or cannot update its Node",
             )
         } else {
             (verdict, report.reasons)
@@ -288,7 +324,7 @@ impl Member {
 
 impl Verdict {
     /// The node is as its mode asks.
-    pub fn is_good(self) -> bool {
+    fn is_good(self) -> bool {
         use State::{Degraded, Observing, Ready, Removed};
         matches!(
             self,
@@ -310,14 +346,13 @@ impl fmt::Display for Verdict {
 mod tests {
     use super::*;
     use crate::kube::marks::Written;
-    use crate::status::Status;
+    use crate::status::{Path, Status};
 
     fn healthy() -> Member {
-        let status = Status {
-            ready: true,
-            boot_id: "now".to_owned(),
-            ..Status::default()
-        };
+        reporting(&Status::ready_in("now"))
+    }
+
+    fn reporting(status: &Status) -> Member {
         let mut member = Member {
             agent: Some(Agent {
                 ready: true,
@@ -326,8 +361,36 @@ mod tests {
             boot_id: "now".to_owned(),
             ..Member::default()
         };
-        member.marks.written = Written::of(&status, None);
+        member.marks.written = Written::of(status, None);
         member
+    }
+
+    #[test]
+    fn a_ready_node_is_not_good_without_its_primary_or_a_path() {
+        assert!(healthy().is_good());
+        let mut expired = Status::ready_in("now");
+        expired.facts.primary.ready = false;
+        expired.facts.primary.hold_expired = true;
+        assert!(!reporting(&expired).is_good());
+        for ready in [true, false] {
+            let mut status = Status::ready_in("now");
+            status.facts.paths.push(Path {
+                ready,
+                ..Path::default()
+            });
+            assert_eq!(reporting(&status).is_good(), ready);
+        }
+    }
+
+    #[test]
+    fn selected_nodes_without_a_pod_are_counted() {
+        for (desired, current, missing) in [(3, 3, 0), (3, 1, 2), (1, 2, 0)] {
+            let mut set = DaemonSet::default();
+            let status = set.status.insert(Default::default());
+            status.desired_number_scheduled = desired;
+            status.current_number_scheduled = current;
+            assert_eq!(shortfall(&set), missing);
+        }
     }
 
     #[test]

@@ -20,6 +20,8 @@ pub use timeline::{Event, PodRef, Timeline};
 
 /// The code of the finding that the agent observes only because it has not read its Node yet.
 pub const MODE_UNKNOWN: &str = "mode-unknown";
+/// The code of the finding that the Node may still carry an earlier report.
+pub const REPORT_STALE: &str = "report-stale";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -216,18 +218,31 @@ impl Status {
     }
 
     /// Whether the agent has done what its mode asks, so that a rollout may go on.
+    ///
+    /// As the pod's readiness, this is also how kubelet vouches for the report on the Node.
     pub fn is_settled(&self) -> bool {
-        match self.mode {
+        let done = match self.mode {
             Mode::Manage => self.ready,
-            Mode::Observe => {
-                let unasked = self
-                    .findings
-                    .iter()
-                    .any(|finding| finding.code == MODE_UNKNOWN);
-                self.facts.primary.ready && !unasked
-            }
+            Mode::Observe => self.facts.primary.ready && self.finding(MODE_UNKNOWN).is_none(),
             Mode::Remove => self.removed,
-        }
+        };
+        done && self.finding(REPORT_STALE).is_none()
+    }
+
+    pub fn finding(&self, code: &str) -> Option<&Finding> {
+        self.findings.iter().find(|finding| finding.code == code)
+    }
+
+    /// A managed node with nothing wrong.
+    #[cfg(test)]
+    pub(crate) fn ready_in(boot: &str) -> Self {
+        let mut status = Self {
+            ready: true,
+            boot_id: boot.to_owned(),
+            ..Self::default()
+        };
+        status.facts.primary.ready = true;
+        status
     }
 }
 

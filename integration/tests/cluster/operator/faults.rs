@@ -65,7 +65,7 @@ fn a_denied_write_names_the_value(cluster: &Kubernetes, worker: &Worker) {
     worker
         .exec(&format!("mount --bind --read-only {BIN_DIR} {BIN_DIR}"))
         .text();
-    cluster.install_berth("");
+    cluster.install_berth("--set uninstall.timeoutSeconds=8");
     expect_reason(
         cluster,
         &worker.name,
@@ -108,7 +108,6 @@ fn a_failed_hand_back_stops_helm(cluster: &Kubernetes, worker: &Worker) {
     scenario("helm uninstall, on a node without portmap");
     let portmap = worker.file(BIN_DIR).join("portmap");
     let aside = portmap.with_extension("aside");
-    cluster.install_berth("--set uninstall.timeoutSeconds=8");
     fs::rename(&portmap, &aside).unwrap();
     under_traffic(cluster, &cluster.workers, &|| {
         let helm = cluster
@@ -122,7 +121,10 @@ fn a_failed_hand_back_stops_helm(cluster: &Kubernetes, worker: &Worker) {
         expect_reason(cluster, &worker.name, "Removing", &["portmap"]);
 
         fs::rename(&aside, &portmap).unwrap();
-        cluster.api.helm("rollback berth --namespace kube-system");
+        cluster.api.kubectl(&format!(
+            "delete job berth-uninstall -n {NAMESPACE} --ignore-not-found"
+        ));
+        cluster.api.helm("rollback berth 1 --namespace kube-system");
         cluster.api.kubectl("label nodes --all berth.cni/mode-");
         for worker in &cluster.workers {
             expect_state(cluster, &worker.name, "Ready");
@@ -183,6 +185,10 @@ fn force_goes_past_a_node_that_is_down(cluster: &mut Kubernetes) {
             "{forced}"
         );
         cluster.api.helm("uninstall berth --namespace kube-system");
+        expect_state(cluster, "n2", "LeftBehind");
+        let again = berth_agent(cluster, "uninstall --cluster").text();
+        assert!(again.contains("n2 is not handed back"), "{again}");
+        cluster.api.kubectl("annotate node n2 berth.cni/left-");
         expect_no_trace(cluster, live);
     });
 }

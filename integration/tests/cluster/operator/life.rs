@@ -113,7 +113,12 @@ fn observes_everywhere(cluster: &Kubernetes, dns: &str) {
     expect_state(cluster, "remote", "NotInstalled");
     assert_eq!(agent_pods(cluster).len(), 2);
     signals::expect_path(cluster, &cluster.workers[0], "dns", dns);
-    eprintln!("{}", berth_agent(cluster, "status --cluster").text());
+    soon(|| {
+        let overview = berth_agent(cluster, "status --cluster");
+        ensure!(overview.success(), "{overview}");
+        eprintln!("{}", overview.stdout);
+        Ok(())
+    });
 }
 
 fn manages_one_node(cluster: &Kubernetes, chosen: &Worker, other: &Worker) {

@@ -1,7 +1,0 @@
-apiVersion: v1
-kind: ConfigMap
-metadata:
-  {{- include "berth.metadata" (list . "berth-agent") | nindent 2 }}
-data:
-  config.yaml: |
-    {{- include "berth.config" . | nindent 4 }}
