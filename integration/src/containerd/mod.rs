@@ -15,11 +15,22 @@ use crate::SLOW;
 use crate::image::{ARCHIVE, PAUSE};
 use crate::machine::Machine;
 use crate::machine::root::uuid;
+use crate::primary::{SCRIPTS, install_script};
 use crate::workload::{IMAGE, REPORTS, REPORTS_MOUNT, Workload};
 
 /// Its name among a machine's daemons.
 pub const DAEMON: &str = "containerd";
 const CONFIG: &str = "/etc/containerd/config.toml";
+
+/// Under cgroup v2 the caller may have no CPU controller to pass on, and containerd gives every
+/// sandbox CPU shares. This takes them out, so that the caller's cgroup can stay as it is.
+const RUNC_WITHOUT_CPU: &str = r#"#!/bin/sh
+for word; do
+  [ "$last" != --bundle ] || sed -i 's/"shares": *[0-9]*/"shares":0/' "$word/config.json"
+  last=$word
+done
+exec /usr/sbin/runc "$@"
+"#;
 const BASE_SPEC: &str = "/etc/containerd/base-spec.json";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,7 +53,7 @@ impl Release {
             Path::new(&folder).exists(),
             "no containerd: run `scripts/tools containerd`"
         );
-        format!("PATH={folder}:{PATH} {words}")
+        format!("PATH={folder}:{SCRIPTS}:{PATH} {words}")
     }
 
     /// Loads an OCI archive, at a path that `machine` sees, into its running containerd.
@@ -61,7 +72,15 @@ pub struct Containerd {
 impl Containerd {
     /// Starts it, and waits until it has the lab's images.
     pub fn start(machine: &Machine, release: Release) -> Self {
-        files::write(machine.file(CONFIG), config(machine));
+        files::write(machine.file(CONFIG), config());
+        let controllers = machine.file("/sys/fs/cgroup/cgroup.controllers");
+        if controllers.exists()
+            && !files::read(controllers)
+                .split_whitespace()
+                .any(|name| name == "cpu")
+        {
+            install_script(machine, RUNC_WITHOUT_CPU, &format!("{SCRIPTS}/runc"));
+        }
         files::write(machine.file(BASE_SPEC), base_spec(machine, release));
         files::write(machine.file(REPORTS).join(".keep"), "");
         machine.spawn(DAEMON, &release.line("containerd"));
@@ -202,16 +221,12 @@ fn base_spec(machine: &Machine, release: Release) -> String {
     spec.to_string()
 }
 
-fn config(machine: &Machine) -> String {
-    // Under cgroup v2 the caller may have no controllers to pass on.
-    let controllers = machine.file("/sys/fs/cgroup/cgroup.controllers");
-    let unlimited = controllers.exists() && !files::read(controllers).contains("cpu");
+fn config() -> String {
     format!(
         r#"version = 2
 [plugins."io.containerd.grpc.v1.cri"]
 sandbox_image = "{PAUSE}"
 disable_apparmor = true
-disable_cgroup = {unlimited}
 restrict_oom_score_adj = true
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
 runtime_type = "io.containerd.runc.v2"

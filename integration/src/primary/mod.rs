@@ -16,6 +16,9 @@ pub use self::stand_in::Replayed;
 use crate::kubernetes::ControlPlane;
 use crate::machine::Machine;
 
+/// Where a machine has the lab's own scripts.
+pub(crate) const SCRIPTS: &str = "/opt/lab";
+
 /// A part of a primary's start-up, after which a scenario may pause.
 pub type Stage<'a> = Box<dyn FnOnce() + Send + 'a>;
 
@@ -59,7 +62,7 @@ fn install_plugin(machine: &Machine, source: &Path, name: &str) {
     install_program(machine, source, &format!("{BIN_DIR}/{name}"));
 }
 
-fn install_script(machine: &Machine, script: &str, target: &str) {
+pub(crate) fn install_script(machine: &Machine, script: &str, target: &str) {
     files::write(machine.file("/tmp/script"), script);
     install_program(machine, Path::new("/tmp/script"), target);
 }

@@ -11,7 +11,8 @@ use berth_tests::primary::POD_CIDR;
 use serde_json::json;
 
 use super::{
-    Primary, Stage, install_plugin, install_reference_plugins, install_script, sample_conflist,
+    Primary, SCRIPTS, Stage, install_plugin, install_reference_plugins, install_script,
+    sample_conflist,
 };
 use crate::kubernetes::{ControlPlane, KUBECONFIG};
 use crate::machine::{Machine, SHARED};
@@ -136,7 +137,7 @@ impl Real {
         format!(
             "{CALICO_OFFLINE} {CALICO_COMMON} {CALICO_RESYNC} {mode}
              CALICO_IPV4POOL_CIDR={POD_CIDR}
-             PATH={programs}:/opt/lab:{PATH} KUBECONFIG={KUBECONFIG}
+             PATH={programs}:{SCRIPTS}:{PATH} KUBECONFIG={KUBECONFIG}
              NODE_NAME={name} NODENAME={name} FELIX_FELIXHOSTNAME={name}"
         )
     }
@@ -211,8 +212,8 @@ impl Real {
     }
 
     fn start_daemons(&self, machine: &Machine) {
-        install_script(machine, SUPERVISOR, "/opt/lab/supervise");
-        install_script(machine, SV, "/opt/lab/sv");
+        install_script(machine, SUPERVISOR, &format!("{SCRIPTS}/supervise"));
+        install_script(machine, SV, &format!("{SCRIPTS}/sv"));
         let environment = self.environment(machine);
         for (name, line) in self.daemons(machine) {
             machine.spawn(name, &format!("{environment} supervise {name} {line}"));
