@@ -29,7 +29,7 @@ manifest:
 	install/render.sh >install/berth.yaml.tmp
 	mv install/berth.yaml.tmp install/berth.yaml
 
-test: lint test-unit test-node test-integration test-vm
+test: lint test-unit test-node test-integration test-vm test-liqo
 
 lint:
 	scripts/tools base
