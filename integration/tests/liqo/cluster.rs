@@ -90,6 +90,9 @@ impl Cluster {
     /// Nodes that have an uplink and a default route, and nothing else.
     pub fn boot(release: Release) -> Self {
         let lan = Lan::join();
+        if release == Release::V1_0_1 {
+            programs::play_leader();
+        }
         let agents = api::get(&format!(
             "/apis/apps/v1/namespaces/{NAMESPACE}/daemonsets/berth-agent"
         ));

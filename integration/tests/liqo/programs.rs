@@ -1,9 +1,10 @@
 //! Liqo's fabric, which runs on each node, and its Geneve program, which runs in each gateway.
 
-use std::env;
+use std::io::{Read, Write};
+use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::thread;
+use std::{env, fs, thread};
 
 use berth_integration::machine::report_log;
 use berth_tests::{Host, Running};
@@ -14,6 +15,9 @@ pub const KUBECONFIG: &str = "/run/rig/shared/liqo.conf";
 const FOLDER: &str = "BERTH_REAL_PRIMARIES";
 /// Both programs talk to the API server alone, and with these they open no port.
 const QUIET: &str = "--metrics-address=0 --health-probe-bind-address=0";
+
+/// In the VM's own memory.
+const LEADER: &str = "/ipc/leader.sock";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Release {
@@ -74,6 +78,21 @@ impl Release {
         command.args(flags.split(' ')).args(QUIET.split(' '));
         Program::Real(host.enter(|| Running::start(&mut command, "")))
     }
+}
+
+/// Release 1.0's Geneve program waits until the gateway's main container tells it to start.
+pub fn play_leader() {
+    fs::create_dir_all(Path::new(LEADER).with_file_name("")).expect("making the socket's folder");
+    let listener = UnixListener::bind(LEADER).expect("listening as the leader");
+    thread::spawn(move || {
+        for mut guest in listener.incoming().flatten() {
+            let mut name = [0; b"geneve".len()];
+            let told = guest
+                .read_exact(&mut name)
+                .and_then(|()| guest.write_all(b"Start geneve"));
+            told.expect("starting the Geneve program");
+        }
+    });
 }
 
 impl Program {
