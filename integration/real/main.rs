@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use berth_integration::scenario::boot_race;
 use berth_integration::scenario::coexistence::Coexistence;
+use berth_integration::scenario::{boot_race, fabric};
 use berth_integration::{Primary, Real, SLOW, recorder};
 use berth_tests::{Kind, eventually_within, isolated_for};
 
@@ -42,6 +42,20 @@ fn coexists(kind: Kind) {
     for doctor in examinations {
         eprintln!("{}", doctor.text());
     }
+}
+
+#[test]
+fn fabric_on_flannel() {
+    isolated_for(LIMIT, || {
+        fabric::survive(Box::new(Real::current(Kind::Flannel)), false)
+    });
+}
+
+#[test]
+fn fabric_on_calico() {
+    isolated_for(LIMIT, || {
+        fabric::survive(Box::new(Real::current(Kind::CalicoVxlan)), true)
+    });
 }
 
 macro_rules! modes {

@@ -2,6 +2,7 @@
 
 pub mod boot_race;
 pub mod coexistence;
+pub mod fabric;
 pub mod late_primary;
 mod timeline;
 

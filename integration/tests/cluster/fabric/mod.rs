@@ -1,21 +1,19 @@
-//! Fabrics. All but `kubelets` run on the real API server with stand-ins for kubelet and the primary.
+//! Fabrics. All but the first test run on the real API server with stand-ins for kubelet and the primary.
 
 mod changes;
 mod filters;
 mod firewalls;
-mod kubelets;
 mod mending;
 mod removal;
 mod traffic;
 
-use std::process::Command;
-use std::time::SystemTime;
-
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, ensure};
 use berth_integration::berth::Berth;
-use berth_integration::fabric::{Gateway, Lab, MILAN, Pod, Remote, TURIN, row};
-use berth_integration::{Machine, SLOW};
-use berth_tests::{Host, Kind, POD_PORT, Proto, Running, eventually, in_parallel, isolated_for};
+use berth_integration::fabric::{
+    Gateway, Lab, MILAN, Pod, Remote, TURIN, Witness, expect_readiness, fabric, holdings,
+};
+use berth_integration::{Machine, Replayed, SLOW, scenario};
+use berth_tests::{Host, Kind, POD_PORT, Proto, eventually, in_parallel, isolated_for};
 use serde_json::{Value, json};
 
 /// A lab with a pod on every node, and Milan's gateway on n2.
@@ -51,10 +49,21 @@ impl World {
 }
 
 #[test]
+fn under_kubelets_through_a_reboot_restarts_a_new_node_and_a_move() {
+    let primary = Replayed {
+        kind: Kind::Flannel,
+        machines: 3,
+    };
+    isolated_for(SLOW * 10, || {
+        scenario::fabric::survive(Box::new(primary), false)
+    });
+}
+
+#[test]
 fn under_flannel_in_both_families() {
     isolated_for(SLOW * 5, || {
         let world = World::start(Kind::Flannel, 3);
-        for (name, scenario) in [
+        for (name, case) in [
             (
                 "observe mode",
                 removal::observing_builds_nothing as fn(&World),
@@ -74,8 +83,8 @@ fn under_flannel_in_both_families() {
             ("overlaps", removal::an_overlap_changes_nothing),
             ("removal", removal::each_node_cleans_up_by_itself),
         ] {
-            announce(name);
-            scenario(&world);
+            eprintln!("{name}");
+            case(&world);
         }
     });
 }
@@ -84,7 +93,7 @@ fn under_flannel_in_both_families() {
 fn under_calico_behind_firewalls() {
     isolated_for(SLOW * 5, || {
         let world = World::start(Kind::CalicoNoEncap, 2);
-        for (name, scenario) in [
+        for (name, case) in [
             ("start", World::start_agents as fn(&World)),
             ("nodes", traffic::nodes_use_their_proven_source),
             (
@@ -100,8 +109,8 @@ fn under_calico_behind_firewalls() {
                 removal::remove_mode_and_uninstall_leave_nothing,
             ),
         ] {
-            announce(name);
-            scenario(&world);
+            eprintln!("{name}");
+            case(&world);
         }
     });
 }
@@ -116,13 +125,6 @@ fn over_calicos_overlay() {
     });
 }
 
-fn announce(scenario: &str) {
-    eprintln!(
-        "{}: {scenario}",
-        humantime::format_rfc3339_millis(SystemTime::now())
-    );
-}
-
 #[track_caller]
 fn expect_both_ways(pod: &Pod, gateway: &Gateway) {
     for (own, remote) in pod.addresses.iter().zip(gateway.remote.addresses()) {
@@ -130,20 +132,6 @@ fn expect_both_ways(pod: &Pod, gateway: &Gateway) {
         assert_eq!(&seen, own);
         assert_eq!(gateway.behind.expect_both(pod, own, POD_PORT), remote);
     }
-}
-
-fn fabric(node: &Machine, remote: Remote) -> Result<Value> {
-    row(&Berth(node).status()?, remote)
-}
-
-/// Waits until Milan's fabric is ready on `node`, or is not, and returns its status.
-#[track_caller]
-fn expect_readiness(node: &Machine, ready: bool) -> Value {
-    eventually(|| {
-        let row = fabric(node, MILAN)?;
-        ensure!(row["ready"] == ready, "on {}: {row}", node.name);
-        Ok(row)
-    })
 }
 
 /// Waits for a finding whose text has `words`.
@@ -175,28 +163,6 @@ fn tunnel(host: &Host) -> String {
         .to_owned()
 }
 
-/// What a host holds of the fabrics', without the numbers that the kernel hands out.
-fn holdings(host: &Host) -> Vec<String> {
-    let script = r#"
-        for family in -4 -6; do
-            ip $family rule | grep '^97:'
-            ip $family route show table all | grep -E 'table 16[0-9]{8}|berth' | grep -v 'proto kernel'
-            ip $family -o addr | grep berth | grep -v fe80 | cut -d: -f2-
-            ip $family neigh show nud permanent | grep berth
-        done
-        ip -d -o link | grep berth | cut -d: -f2-
-        bridge fdb | grep berth
-        grep . /proc/sys/net/ipv4/conf/*berth*/rp_filter /proc/sys/net/ipv4/conf/*berth*/forwarding
-        for table in berth_fabric berth_gateway; do nft list table inet $table; done
-        for save in iptables-nft-save ip6tables-nft-save iptables-legacy-save 'nft list ruleset'; do
-            $save | grep 'berth fabric'
-        done"#;
-    let listed = host.try_run(&["sh", "-c", script], "").stdout;
-    let mut lines: Vec<_> = listed.lines().map(str::to_owned).collect();
-    lines.sort();
-    lines
-}
-
 #[track_caller]
 fn expect_holdings(host: &Host, wanted: &[String], after: &str) {
     eventually(|| {
@@ -210,50 +176,4 @@ fn expect_holdings(host: &Host, wanted: &[String], after: &str) {
         );
         Ok(())
     });
-}
-
-/// Hears every change to a host's links, addresses, routes, rules, fixed neighbours and nftables.
-struct Witness<'a> {
-    host: &'a Host,
-    monitors: [Running; 2],
-}
-
-impl<'a> Witness<'a> {
-    fn start(host: &'a Host) -> Self {
-        let start = |line: &str| {
-            let mut command = Command::new("stdbuf");
-            host.enter(|| Running::start(command.arg("-oL").args(line.split(' ')), ""))
-        };
-        let monitors = ["ip -o monitor link address route rule neigh", "nft monitor"].map(start);
-        let witness = Self { host, monitors };
-        witness.catch_up("start");
-        witness
-    }
-
-    /// Makes changes of its own until both monitors have shown one.
-    fn catch_up(&self, mark: &str) {
-        let rule = format!("iif witness-{mark} table 7");
-        eventually(|| {
-            self.host.ip(&format!("rule add {rule}; rule del {rule}"));
-            self.host.nft(&format!(
-                "add table ip witness-{mark}; delete table ip witness-{mark}"
-            ));
-            let heard = |monitor: &Running| monitor.log().contains(&format!("witness-{mark}"));
-            ensure!(self.monitors.iter().all(heard), "the monitors are silent");
-            Ok(())
-        });
-    }
-
-    /// The changes to what the fabrics hold.
-    fn changes(self) -> Vec<String> {
-        self.catch_up("end");
-        let log = self.monitors.each_ref().map(Running::log).concat();
-        let is_ours = |line: &&str| {
-            ["cniberth", "berthgw", "berth_", "proto 96", "proto 97"]
-                .iter()
-                .any(|word| line.contains(word))
-                && !line.contains("NOARP")
-        };
-        log.lines().filter(is_ours).map(str::to_owned).collect()
-    }
 }

@@ -5,13 +5,16 @@
 //! pod --- n1 === the primary's stand-in === n2 --- gateway pod --- remote 10.71.0.1, fd71::1
 //! ```
 
+mod traces;
+
 use std::ops::Deref;
 
 use anyhow::{Context, Result, ensure};
 use berth_tests::isolate::BIN;
-use berth_tests::{Host, Kind, POD_PORT, eventually_within, files, in_parallel};
+use berth_tests::{Host, Kind, POD_PORT, eventually, eventually_within, files, in_parallel};
 use serde_json::{Value, json};
 
+pub use self::traces::{Witness, holdings};
 use crate::berth::Berth;
 use crate::machine::site;
 use crate::{ControlPlane, Lan, Machine, Replayed, SLOW};
@@ -326,7 +329,7 @@ impl Lab {
     pub fn expect_ready(&self, gateway: &Gateway) {
         for node in &self.nodes {
             eventually_within(SLOW, || {
-                let row = row(&Berth(node).status()?, gateway.remote)?;
+                let row = fabric(node, gateway.remote)?;
                 let wanted = format!("default/{}", gateway.pod.name);
                 ensure!(
                     row["ready"] == true && row["gateway"] == wanted,
@@ -340,9 +343,20 @@ impl Lab {
 }
 
 /// One fabric's part of an agent's status.
-pub fn row(status: &Value, remote: Remote) -> Result<Value> {
+pub fn fabric(node: &Machine, remote: Remote) -> Result<Value> {
+    let status = Berth(node).status()?;
     let mut rows = status["fabrics"].as_array().into_iter().flatten();
     let row = rows.find(|row| row["name"] == remote.name);
     row.cloned()
         .with_context(|| format!("no fabric {} in {status}", remote.name))
+}
+
+/// Waits until Milan's fabric is ready on `node`, or is not, and returns its status.
+#[track_caller]
+pub fn expect_readiness(node: &Machine, ready: bool) -> Value {
+    eventually(|| {
+        let row = fabric(node, MILAN)?;
+        ensure!(row["ready"] == ready, "on {}: {row}", node.name);
+        Ok(row)
+    })
 }
