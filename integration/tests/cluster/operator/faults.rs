@@ -22,6 +22,7 @@ fn failing_nodes_are_named() {
         a_denied_write_names_the_value(&cluster, n2);
         a_pod_beyond_repair_says_so(&cluster, n1);
         a_hung_agent_is_not_believed(&cluster, n1);
+        an_agent_that_cannot_write_is_not_believed(&cluster, n1);
         a_failed_hand_back_stops_helm(&cluster, n2);
         an_earlier_boot_is_not_believed(&mut cluster);
         force_goes_past_a_node_that_is_down(&mut cluster);
@@ -101,6 +102,38 @@ fn a_hung_agent_is_not_believed(cluster: &Kubernetes, worker: &Worker) {
     signal_agent(worker, "STOP");
     expect_reason(cluster, &worker.name, "Unknown", &["readiness probe"]);
     signal_agent(worker, "CONT");
+    expect_state(cluster, &worker.name, "Ready");
+}
+
+fn an_agent_that_cannot_write_is_not_believed(cluster: &Kubernetes, worker: &Worker) {
+    scenario("an agent loses its role");
+    let bind = |account| {
+        let patch = json!([{"op": "replace", "path": "/subjects/0/name", "value": account}]);
+        cluster.api.kubectl(&format!(
+            "patch clusterrolebinding berth-agent --type=json --patch {patch}"
+        ));
+    };
+    bind("nobody");
+    // Something to write, until the API server has caught up with the binding.
+    soon(|| {
+        cluster
+            .api
+            .kubectl(&format!("annotate node {} berth.cni/sources-", worker.name));
+        let pod = agent_pod(cluster, worker);
+        let status = cluster.api.try_run(
+            &format!("kubectl exec -n {NAMESPACE} {pod} -- berth-agent status --output json"),
+            "",
+        );
+        ensure!(status.stdout.contains("report-stale"), "{status}");
+        Ok(())
+    });
+    expect_reason(
+        cluster,
+        &worker.name,
+        "Unknown",
+        &["cannot update its Node"],
+    );
+    bind("berth-agent");
     expect_state(cluster, &worker.name, "Ready");
 }
 
