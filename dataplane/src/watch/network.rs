@@ -101,12 +101,20 @@ fn messages(mut datagram: &[u8]) -> impl Iterator<Item = Change> {
         }
         let rest = std::mem::take(&mut datagram);
         let Ok(message) = NetlinkBuffer::new_checked(rest) else {
-            return Some(Change::Lost);
+            return Some(Some(Change::Lost));
         };
         let length = (message.length() as usize).next_multiple_of(4);
         datagram = rest.get(length..).unwrap_or_default();
-        Some(change(message.message_type(), message.payload()).unwrap_or(Change::Lost))
+        let (kind, payload) = (message.message_type(), message.payload());
+        let is_news = !is_bridge_port_state(kind, payload);
+        Some(is_news.then(|| change(kind, payload).unwrap_or(Change::Lost)))
     })
+    .flatten()
+}
+
+/// A bridge announces each port again 15 s after it joins. Changes to the link come separately.
+fn is_bridge_port_state(kind: u16, payload: &[u8]) -> bool {
+    kind == libc::RTM_NEWLINK && payload.first() == Some(&(libc::AF_BRIDGE as u8))
 }
 
 fn change(kind: u16, payload: &[u8]) -> Option<Change> {

@@ -77,7 +77,7 @@ fn churn(node: &Cluster, agent: &Agent, size: &Size, report: &mut Report) {
     node.iptables(&service_rules(size.foreign_rules / 8));
     sleep(REST);
     let passes = || metric(agent, "berth_reconciles_total{reconciler=\"pods\"}");
-    let (started, passes_before, before) = (Instant::now(), passes(), processor_time(agent));
+    let (passes_before, before) = (passes(), processor_time(agent));
     for number in 0..CHURN {
         node.iptables(&format!(
             "*nat\n:KUBE-SEP-0-100 - [0:0]\n\
@@ -85,14 +85,13 @@ fn churn(node: &Cluster, agent: &Agent, size: &Size, report: &mut Report) {
         ));
     }
     let used = processor_time(agent) - before;
-    // It looks every 10 s, whatever happens.
-    let periodic = (started.elapsed().as_secs_f64() / 10.0).ceil();
+
     let label = format!("{CHURN} foreign rule changes:");
     report.limit(
         &format!("{label} passes over the pods"),
         passes() - passes_before,
         "",
-        Some(periodic),
+        Some(0.0),
     );
     report.limit(
         &format!("{label} processor time"),
