@@ -99,7 +99,7 @@ impl Store {
     /// Atomic, and not synced: what a record describes would not outlive a power cut either.
     pub fn write<T: Serialize>(&self, name: &str, record: &T) -> Result<()> {
         let folder = self.records_folder();
-        let (draft, path) = (folder.join(format!(".{name}")), folder.join(name));
+        let (draft, path) = (folder.join(hidden(name)), folder.join(name));
         let mut file = create(&draft, OpenOptions::new().write(true).truncate(true))?;
         let written = serde_json::to_vec(&Versioned {
             version: VERSION,
@@ -114,14 +114,25 @@ impl Store {
         written.map_err(at(&path))
     }
 
-    /// Also removes the draft that a killed writer left.
     pub fn remove(&self, name: &str) -> Result<()> {
-        [format!(".{name}"), name.to_owned()]
-            .iter()
-            .try_for_each(|name| {
-                let path = self.records_folder().join(name);
-                remove_if_present(&path).map_err(at(&path))
-            })
+        let path = self.records_folder().join(name);
+        remove_if_present(&path).map_err(at(&path))
+    }
+
+    /// Takes a record out of the list, and keeps it for [`Self::read_retired`].
+    pub fn retire(&self, name: &str) -> Result<()> {
+        let path = self.records_folder().join(name);
+        let renamed = fs::rename(&path, path.with_file_name(hidden(name)));
+        if_present(renamed).map(drop).map_err(at(&path))
+    }
+
+    /// `None` too for the draft that a killed writer left in the same place.
+    pub fn read_retired<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
+        self.read(&hidden(name)).ok()?
+    }
+
+    pub fn remove_retired(&self, name: &str) -> Result<()> {
+        self.remove(&hidden(name))
     }
 
     pub fn list(&self) -> Result<Vec<(String, Stamp)>> {
@@ -165,6 +176,10 @@ impl Store {
         }
         Ok(names)
     }
+}
+
+fn hidden(name: &str) -> String {
+    format!(".{name}")
 }
 
 /// Opens a file that only root can, so that nobody else can hold the lock.

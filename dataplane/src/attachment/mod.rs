@@ -14,7 +14,7 @@ use berth_conflist::entry::Route;
 pub use self::record::{Owner, Record, Request};
 use crate::finding::Finding;
 use crate::gate::since_boot;
-use crate::hostport::{self, Held, Reach, flows};
+use crate::hostport::{self, Held, Reach, Release, flows};
 use crate::net::{self, Step, host_side, pod_routes};
 use crate::netlink::{self, Kernel, Link, RouteSocket};
 use crate::sandbox::{self, Inside};
@@ -112,28 +112,21 @@ impl Node {
         let lock = self.tolerate(self.store.lock());
         self.tolerate(self.store.note_released(owner.digest()));
         let record = self.record(owner);
-        let held = match &record {
-            Some(record) if record.mappings.is_empty() => None,
-            Some(record) => Some(Held::Claim(record.claim())),
-            None => Some(Held::Unknown),
+        let name = owner.as_str();
+        let mut release = match &record {
+            Some(record) if record.mappings.is_empty() => Release::default(),
+            Some(record) => hostport::release(&mut self.kernel, name, Held::Claim(record.claim()))?,
+            None => hostport::release(&mut self.kernel, name, Held::Unknown)?,
         };
-        let mut stale = Default::default();
-        if let Some(held) = held {
-            let reach = Reach::Owner {
-                owner: owner.as_str(),
-                held,
-            };
-            let plan = hostport::converge(&mut self.kernel, &[], &reach)?;
-            stale = match &record {
-                // An earlier DEL may have been killed between its transaction and its flush.
-                Some(record) if plan.is_empty() => flows::reaching(&record.claim()),
-                _ => plan.stale,
-            };
-        }
-        // While the record is there to tell a retry which flows these are.
-        let flushed = flows::flush(&mut self.kernel, &stale);
-        self.tolerate(self.store.remove(owner.as_str()));
+        // Out of the agent's sight, but still there to tell a retry which flows are left to flush.
+        self.tolerate(self.store.retire(name));
         drop(lock);
+        let record = record.or_else(|| self.store.read_retired(name));
+        if let Some(record) = record.as_ref().filter(|_| release.stale.is_empty()) {
+            release.stale = flows::reaching(&record.claim());
+        }
+        release.wait(&mut self.kernel)?;
+        flows::flush(&mut self.kernel, &release.stale)?;
 
         // A namespace that cannot be entered has taken its routes with it.
         if record
@@ -144,7 +137,7 @@ impl Node {
             let steps = pod_routes::plan(&[], &[], &pod_routes::observe(&mut pod)?);
             net::apply(&mut pod.socket, &steps)?;
         }
-        flushed?;
+        self.tolerate(self.store.remove_retired(name));
         Ok(record)
     }
 

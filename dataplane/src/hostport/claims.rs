@@ -97,6 +97,7 @@ impl<'a> Wanted<'a> {
         let element = |claim: usize, value| Element {
             value,
             comment: Some(claims[claim].owner.to_owned()),
+            expiring: false,
         };
         let mut served = BTreeSet::new();
         for (port, Winner { claim, target }) in winners(claims) {

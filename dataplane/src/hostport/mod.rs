@@ -5,6 +5,7 @@ pub mod flows;
 mod layout;
 mod observe;
 mod plan;
+mod release;
 mod slot;
 
 use std::fs;
@@ -18,6 +19,7 @@ use self::layout::{GUARD_CHAIN, Loopback};
 use self::observe::Observed;
 pub use self::observe::{IPVS_LINK, translations};
 pub use self::plan::{Plan, Wrong};
+pub use self::release::{Release, release};
 pub use self::slot::Port;
 use crate::netlink::nft::Change;
 use crate::netlink::{self, Errno, Kernel, RouteSocket};

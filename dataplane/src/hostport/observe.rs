@@ -68,12 +68,7 @@ pub(super) fn observe(
             return Ok(observed);
         }
     };
-    for slot in wanted.elements.keys().chain(held.elements.keys()) {
-        let element = socket.element(TABLE, slot.set(), &slot.key())?;
-        observed
-            .elements
-            .extend(element.map(|element| (*slot, element)));
-    }
+    observed.get(socket, wanted.elements.keys().chain(held.elements.keys()))?;
     for family in Family::BOTH {
         // A claim on every address evicts those on one, which only a listing can find.
         let mut ports = wanted.elements.keys().filter_map(|slot| slot.port());
@@ -103,12 +98,34 @@ pub fn translations(kernel: &mut Kernel) -> Result<Vec<(Port, SocketAddr)>> {
 }
 
 impl Observed {
+    pub fn get<'a>(
+        &mut self,
+        socket: &mut NetfilterSocket,
+        slots: impl IntoIterator<Item = &'a Slot>,
+    ) -> Result<()> {
+        let mut keys = BTreeMap::<_, Vec<_>>::new();
+        for slot in slots {
+            keys.entry(slot.place()).or_default().push(slot.key());
+        }
+        for ((role, family), keys) in keys {
+            self.note(
+                role,
+                family,
+                socket.elements_at(TABLE, role.name(family), &keys)?,
+            );
+        }
+        Ok(())
+    }
+
+    fn note(&mut self, role: Role, family: Family, elements: Vec<(Vec<u8>, Element)>) {
+        let placed = |(key, element): (Vec<u8>, _)| Some((role.slot(family, &key)?, element));
+        self.elements
+            .extend(elements.into_iter().filter_map(placed));
+    }
+
     fn list(&mut self, socket: &mut NetfilterSocket, roles: &[Role], family: Family) -> Result<()> {
         for role in roles {
-            let elements = socket.elements(TABLE, role.name(family))?.into_iter();
-            (self.elements).extend(
-                elements.filter_map(|(key, element)| Some((role.slot(family, &key)?, element))),
-            );
+            self.note(*role, family, socket.elements(TABLE, role.name(family))?);
         }
         Ok(())
     }

@@ -16,6 +16,7 @@ use crate::netlink::nft::{Change, Element, Extent, LayoutPlan, Value};
 #[derive(Debug, Default)]
 pub struct Plan {
     pub(super) changes: Vec<Change>,
+    pub(super) deleted: Vec<Slot>,
     /// Whether the claims account for every live pod in the table.
     pub speaks_for_all: bool,
     /// Whether chains, rules or sets that the claims need are missing or differ.
@@ -78,6 +79,7 @@ pub(super) fn plan(
                 Element {
                     value: Value::Nothing,
                     comment: None,
+                    expiring: false,
                 },
             )
         })
@@ -97,6 +99,7 @@ pub(super) fn plan(
                 .contains_key(&Slot::Target(port.on_every_address()))
         });
         let may_go = match reach {
+            _ if found.expiring => wish(slot).is_some(),
             Reach::Owner { owner, .. } => {
                 let is_service = matches!(slot, Slot::Spared(_)) && !spared.is_empty();
                 wish(slot).is_some()
@@ -108,6 +111,7 @@ pub(super) fn plan(
         };
         if wish(slot) != Some(found) && may_go {
             deleted.entry(slot.set()).or_default().push(slot.key());
+            plan.deleted.push(*slot);
             plan.note_deleted(*slot, found, wanted);
         }
     }
@@ -171,7 +175,7 @@ fn strangers<'a>(reach: &Reach<'_>, observed: &'a Observed) -> BTreeSet<&'a str>
         return BTreeSet::new();
     };
     let owners = observed.elements.values().filter_map(|element| {
-        let owner = element.comment.as_deref()?;
+        let owner = element.comment.as_deref().filter(|_| !element.expiring)?;
         is_stranger(owner, target_of(element)?.ip()).then_some(owner)
     });
     owners.collect()

@@ -104,6 +104,7 @@ impl Role {
         let address = Type::address(family);
         Set {
             name: self.name(family),
+            timed: self != Self::Spared,
             key: match self {
                 Self::ByAddress | Self::ToAddress => vec![address, Type::Protocol, Type::Port],
                 Self::ByPort | Self::ToPort => vec![Type::Protocol, Type::Port],
@@ -152,21 +153,26 @@ impl Slot {
     }
 
     pub fn set(self) -> &'static str {
+        let (role, family) = self.place();
+        role.name(family)
+    }
+
+    pub fn place(self) -> (Role, Family) {
         match self {
             Self::Policy(Port {
                 family,
                 address: Some(_),
                 ..
-            }) => Role::ByAddress.name(family),
-            Self::Policy(port) => Role::ByPort.name(port.family),
+            }) => (Role::ByAddress, family),
+            Self::Policy(port) => (Role::ByPort, port.family),
             Self::Target(Port {
                 family,
                 address: Some(_),
                 ..
-            }) => Role::ToAddress.name(family),
-            Self::Target(port) => Role::ToPort.name(port.family),
-            Self::Hairpin(address) => Role::Hairpin.name(Family::of(address)),
-            Self::Spared(address) => Role::Spared.name(Family::of(address)),
+            }) => (Role::ToAddress, family),
+            Self::Target(port) => (Role::ToPort, port.family),
+            Self::Hairpin(address) => (Role::Hairpin, Family::of(address)),
+            Self::Spared(address) => (Role::Spared, Family::of(address)),
         }
     }
 

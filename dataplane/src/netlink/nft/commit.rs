@@ -20,6 +20,8 @@ use crate::netlink::{self, NetfilterSocket, Result, netfilter};
 
 /// Keeps a list of elements under the 64 KiB that one attribute holds.
 const ELEMENTS_PER_MESSAGE: usize = 256;
+/// The kernel rounds it up to one tick.
+const SHORTEST_MS: u64 = 1;
 const VERDICT_TYPE: u32 = 0xffff_ff00;
 /// The bits that `nft` gives each part in the number of a concatenated type.
 const TYPE_BITS: u32 = 6;
@@ -39,6 +41,7 @@ pub enum Change {
         rule: Rule,
         comment: String,
     },
+    /// Adding an `expiring` twin of an element makes that one expire, from Linux 6.12.
     AddElements(&'static str, Vec<(Vec<u8>, Element)>),
     DeleteElements(&'static str, Vec<Vec<u8>>),
 }
@@ -193,13 +196,15 @@ impl Set {
             SetAttribute::KeyType(number(&self.key)),
             SetAttribute::KeyLen(length(&self.key)),
         ]);
-        let map = SetAttribute::Flags(SetFlags::Map);
+        let mut flags = SetFlags::empty();
+        flags.set(SetFlags::Map, self.holds != Holds::Nothing);
+        flags.set(SetFlags::Timeout, self.timed);
+        message.attributes.push(SetAttribute::Flags(flags));
         message.attributes.extend(match &self.holds {
             Holds::Nothing => vec![],
-            Holds::Verdict => vec![map, SetAttribute::DataType(VERDICT_TYPE)],
+            Holds::Verdict => vec![SetAttribute::DataType(VERDICT_TYPE)],
             Holds::Data(parts) => {
                 vec![
-                    map,
                     SetAttribute::DataType(number(parts)),
                     SetAttribute::DataLen(length(parts)),
                 ]
@@ -235,7 +240,13 @@ pub(super) fn element_list<'a>(
 ) -> SetElementMessage {
     let elements = elements.into_iter().map(|(key, element)| {
         let mut attributes = vec![SetElementAttribute::Key(DataAttribute::Value(key.into()))];
-        if let Some(Element { value, comment }) = element {
+        if let Some(Element {
+            value,
+            comment,
+            expiring,
+        }) = element
+        {
+            attributes.extend(expiring.then_some(SetElementAttribute::Timeout(SHORTEST_MS)));
             let data = match value {
                 Value::Nothing => None,
                 Value::Verdict(verdict) => Some(verdict.data()),

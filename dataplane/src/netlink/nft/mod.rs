@@ -26,6 +26,8 @@ pub struct Set {
     pub name: &'static str,
     pub key: Vec<Type>,
     pub holds: Holds,
+    /// Whether its elements can be made to expire.
+    pub timed: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -83,6 +85,8 @@ pub enum Verdict {
 pub struct Element {
     pub value: Value,
     pub comment: Option<String>,
+    /// It has been given a time to go.
+    pub expiring: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,5 +1,7 @@
 //! Reading one table. Only names, hooks, comments and elements are decoded.
 
+use std::cell::RefCell;
+
 use netlink_packet_core::NLM_F_DUMP;
 use netlink_packet_netfilter::nftables::{
     ChainAttribute, ChainMessage, NfTablesMessage as Message, RuleAttribute, RuleMessage,
@@ -27,11 +29,15 @@ const SET_FLAGS: u16 = 3;
 const LIST_ELEMENTS: u16 = 3;
 const ELEMENT_KEY: u16 = 1;
 const ELEMENT_DATA: u16 = 2;
+const ELEMENT_EXPIRATION: u16 = 5;
 const ELEMENT_USER_DATA: u16 = 6;
 const DATA_VALUE: u16 = 1;
 const DATA_VERDICT: u16 = 2;
 const VERDICT_CODE: u16 = 1;
 const VERDICT_CHAIN: u16 = 2;
+
+/// Each key has a reply of its own, and they must all fit the socket's buffer.
+const KEYS_PER_REQUEST: usize = 32;
 
 impl NetfilterSocket {
     pub fn has_table(&mut self, table: &str) -> Result<bool> {
@@ -105,14 +111,30 @@ impl NetfilterSocket {
         Ok(lists.into_iter().flatten().collect())
     }
 
-    pub fn element(&mut self, table: &str, set: &str, key: &[u8]) -> Result<Option<Element>> {
-        let message = Message::GetSetElement(element_list(table, set, [(key, None)]));
-        let found = self.read(table, message, 0, read_elements)?;
-        Ok(found
-            .into_iter()
-            .flatten()
-            .next()
-            .map(|(_, element)| element))
+    /// The elements with these keys, however large the set.
+    pub fn elements_at(
+        &mut self,
+        table: &str,
+        set: &str,
+        mut keys: &[Vec<u8>],
+    ) -> Result<Vec<(Vec<u8>, Element)>> {
+        let found = RefCell::new(Vec::new());
+        let mut stride = 1;
+        while let Some((asked, _)) = keys.split_at_checked(stride.min(keys.len()).max(1)) {
+            let earlier = found.borrow().len();
+            let list = element_list(table, set, asked.iter().map(|key| (key.as_slice(), None)));
+            self.read(table, Message::GetSetElement(list), 0, |reply| {
+                read_elements(reply).map(|elements| found.borrow_mut().extend(elements))
+            })?;
+            // The kernel stops at the first key that it lacks.
+            let answered = found.borrow().len() - earlier;
+            let lacks = answered < asked.len();
+            keys = keys
+                .get(answered + usize::from(lacks)..)
+                .unwrap_or_default();
+            stride = if lacks { 1 } else { KEYS_PER_REQUEST };
+        }
+        Ok(found.into_inner())
     }
 
     fn table_flags(&mut self, table: &str) -> Result<Option<TableFlags>> {
@@ -157,6 +179,7 @@ fn read_elements(list: &[u8]) -> Option<Vec<(Vec<u8>, Element)>> {
             Element {
                 value,
                 comment: comment(element, ELEMENT_USER_DATA),
+                expiring: attribute(element, ELEMENT_EXPIRATION).is_some(),
             },
         ))
     });

@@ -90,7 +90,14 @@ impl End {
             let wanted: BTreeSet<_> = wanted.map(octets).collect();
             let element = |key: &Vec<u8>| {
                 let (value, comment) = (Value::Nothing, None);
-                (key.clone(), Element { value, comment })
+                (
+                    key.clone(),
+                    Element {
+                        value,
+                        comment,
+                        expiring: false,
+                    },
+                )
             };
             let missing: Vec<_> = wanted.difference(&held).map(element).collect();
             let extra: Vec<_> = held.difference(&wanted).cloned().collect();

@@ -51,6 +51,7 @@ pub fn wanted(fabrics: &[Served<'_>], uplink: &Link, peers: &[Peer]) -> End {
         end.net.tunnels.push(draft.tunnel);
     }
     let set = |family| Set {
+        timed: false,
         name: End::admitted_set(family),
         key: vec![Type::address(family)],
         holds: Holds::Nothing,
