@@ -11,7 +11,7 @@ use super::layout::{self, Loopback};
 use super::observe::Observed;
 use super::slot::{Port, Slot, decode_target};
 use super::{Reach, TABLE};
-use crate::netlink::nft::{Change, Element, Extent, LayoutPlan, Value};
+use crate::netlink::nft::{Change, Element, Extent, Layout, LayoutPlan, Value};
 
 #[derive(Debug, Default)]
 pub struct Plan {
@@ -133,7 +133,12 @@ pub(super) fn plan(
     }
 
     let layout = match reach {
-        Reach::Owner { .. } if wanted.elements.is_empty() => LayoutPlan::default(),
+        Reach::Owner { .. }
+            if wanted.elements.is_empty()
+                || observed.layout.as_ref().is_some_and(Layout::suffices) =>
+        {
+            LayoutPlan::default()
+        }
         _ => {
             let table = layout::table(loopback, wanted.policies.iter().copied(), &wanted.subnets);
             let needed = table.plan(observed.layout.as_ref(), Extent::AtLeast);

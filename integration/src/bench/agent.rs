@@ -66,6 +66,11 @@ pub fn measure(node: &Cluster, size: &Size, report: &mut Report) {
 
     churn(node, &agent, size, report);
 
+    let first = label(&format!(
+        "outage after a flush that takes {} foreign rules too",
+        size.foreign_rules
+    ));
+    report.limit(&first, outage(node, &pods), "ms", Some(100.0));
     let outages = (0..size.slow_rounds + 2)
         .map(|_| outage(node, &pods))
         .collect();

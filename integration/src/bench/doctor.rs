@@ -22,7 +22,9 @@ pub fn measure(node: &Cluster, size: &Size, report: &mut Report) {
     let (rules, calicos) = (size.foreign_rules * 5, size.foreign_rules);
     node.run("iptables -t nat -F PREROUTING");
     node.iptables(&service_rules((rules - calicos) / 8));
-    node.run("iptables -t nat -A PREROUTING -j CNI-HOSTPORT-DNAT");
+    // After the agent's case the ports are berth's, and portmap has no chain.
+    let enter = "iptables -t nat -A PREROUTING -j CNI-HOSTPORT-DNAT";
+    node.try_run(&Vec::from_iter(enter.split(' ')), "");
     let chains = (0..calicos / 10).map(|chain| {
         let rule = |port| {
             format!(

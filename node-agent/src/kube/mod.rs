@@ -5,6 +5,7 @@
 mod client;
 mod events;
 mod fabric;
+mod feed;
 mod inputs;
 mod liqo;
 pub mod marks;
@@ -57,7 +58,7 @@ impl Link {
             known.clone(),
         );
         tokio::spawn(liqo);
-        let feed = inputs::Feed::new(client, node, channels, known);
+        let feed = feed::Feed::new(client, node, channels, known);
         tokio::spawn(feed.clone().run());
         drop(timeout(FIRST_ANSWER, learned.wait_for(inputs::Known::has_label)).await);
         feed.tell_loop();

@@ -69,6 +69,9 @@ impl Schedule {
     }
 
     pub fn note(&mut self, changes: &[Change], now: Instant) {
+        if changes.is_empty() {
+            return;
+        }
         self.changes.extend(changes);
         self.wake(Cause::Network, now);
         if changes.contains(&Change::Lost) {

@@ -19,6 +19,8 @@ pub enum Extent {
 #[derive(Clone, Debug, Default)]
 pub struct Layout {
     pub(super) dormant: bool,
+    /// Everything that the reader wanted is in place.
+    pub(super) suffices: bool,
     pub(super) sets: BTreeSet<String>,
     /// Each chain's hook point, priority and policy.
     pub(super) chains: BTreeMap<String, Option<(u32, i32, i32)>>,
@@ -34,6 +36,10 @@ pub struct LayoutPlan {
 }
 
 impl Layout {
+    pub fn suffices(&self) -> bool {
+        self.suffices && !self.dormant
+    }
+
     pub fn has_chain(&self, name: &str) -> bool {
         self.chains.contains_key(name) || self.rules.contains_key(name)
     }

@@ -72,6 +72,7 @@ impl NetfilterSocket {
         }
         // Listing chains lists every other program's too, so it is left out where rules prove them.
         if extent == Extent::AtLeast && layout.assume_declared(wanted) {
+            layout.suffices = true;
             return Ok(Some(layout));
         }
         let chains = Message::GetChain(ChainMessage {
