@@ -16,8 +16,18 @@ use crate::netlink::{
 #[derive(Clone, Copy, Debug)]
 pub struct Owner {
     pub link_prefix: &'static str,
-    /// Of its routes and rules.
+    /// Of its routes and rules. Anyone may use the same number, so alone it proves nothing.
     pub protocol: u8,
+    /// The first and the last table that its routes are in and its rules name.
+    pub tables: (u32, u32),
+    pub rule_priority: u32,
+}
+
+impl Owner {
+    fn owns(self, protocol: u8, table: u32) -> bool {
+        let (first, last) = self.tables;
+        protocol == self.protocol && (first..=last).contains(&table)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -68,7 +78,10 @@ impl Observed {
             })?,
             rules: socket.policy_rules()?,
         };
-        (observed.rules).retain(|rule| rule.protocol == owner.protocol);
+        (observed.routes).retain(|route| owner.owns(route.protocol, route.table));
+        observed.rules.retain(|rule| {
+            owner.owns(rule.protocol, rule.table) && rule.priority == owner.rule_priority
+        });
         for route in &mut observed.routes {
             // IPv6 shows a route that refuses packets as leaving by `lo`.
             route.link = route.link.filter(|_| route.kind == RouteKind::Unicast);
@@ -81,7 +94,8 @@ impl Observed {
                 ..RouteFilter::default()
             })?;
             strays.retain(|route| {
-                ![owner.protocol, RTPROT_KERNEL].contains(&route.protocol)
+                !owner.owns(route.protocol, route.table)
+                    && route.protocol != RTPROT_KERNEL
                     && route.table != u32::from(RT_TABLE_LOCAL)
             });
             observed.routes.extend(strays);

@@ -2,6 +2,7 @@
 
 mod chain;
 mod doctor;
+mod fabric;
 mod firewall;
 mod formats;
 mod model;

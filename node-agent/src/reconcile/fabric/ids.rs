@@ -14,16 +14,21 @@ pub const PORT: u16 = 19780;
 pub const NODE: Owner = Owner {
     link_prefix: "cniberth",
     protocol: 97,
+    tables: TABLES,
+    rule_priority: RULE_PRIORITY,
 };
 pub const GATEWAY: Owner = Owner {
     link_prefix: "berthgw",
     protocol: 96,
+    tables: TABLES,
+    rule_priority: RULE_PRIORITY,
 };
 /// Ahead of the rules of Calico's WireGuard, of Cilium and of common VPNs.
 pub const RULE_PRIORITY: u32 = 97;
 
 const FIRST_TABLE: u32 = 0x6200_0000;
 const ID_MASK: u64 = 0xff_ffff;
+const TABLES: (u32, u32) = (FIRST_TABLE, FIRST_TABLE + ID_MASK as u32);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ids(u64);
