@@ -67,6 +67,21 @@ impl Inventory {
             .is_empty())
     }
 
+    /// Whether a rule of the table holds `text` as a string, which is how both tools keep a comment.
+    pub fn mentions(&mut self, family: i32, table: &str, text: &str) -> Result<bool> {
+        let (table, text) = (format!("{table}\0"), format!("{text}\0"));
+        let filter = [(NFTA_RULE_TABLE, table.as_bytes())];
+        let request = request(
+            NFNL_SUBSYS_NFTABLES,
+            NFT_MSG_GETRULE,
+            NLM_F_DUMP,
+            family,
+            &filter,
+        );
+        let holds = |rule: &[u8]| Ok(rule.windows(text.len()).any(|part| part == text.as_bytes()));
+        Ok((self.0.call("list an nftables table", &request, holds)?).contains(&true))
+    }
+
     /// The ipsets' names. Asking loads the `ip_set` module.
     pub fn ipsets(&mut self) -> Result<Vec<String>> {
         let names_only = IPSET_FLAG_LIST_SETNAME.to_be_bytes();

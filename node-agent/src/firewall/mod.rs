@@ -15,6 +15,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::{fmt, io};
 
 pub use iptables::TABLES as IPTABLES_TABLES;
+pub use tables::may_have_comment;
 pub use trace::{Fate, IPIP as IPIP_PROTOCOL, Packet, Place};
 
 use crate::host::tool;

@@ -319,11 +319,22 @@ pub struct Accept {
     pub link_prefix: &'static str,
     /// What comes in by those links, as opposed to what leaves by them.
     pub inbound: bool,
+    /// It passes them out of its own chain only.
+    pub returns: bool,
     pub comment: &'static str,
 }
 
 impl Accept {
     pub fn is(&self, rule: &Rule) -> bool {
+        let action = if self.returns {
+            Action::Return
+        } else {
+            Action::Accept
+        };
+        rule.comment == self.comment && rule.action == action && self.has_matches_of(rule)
+    }
+
+    pub fn has_matches_of(&self, rule: &Rule) -> bool {
         let links = vec![format!("{}*", self.link_prefix)];
         let test = if self.inbound {
             Test::InLink(links)
@@ -331,8 +342,6 @@ impl Accept {
             Test::OutLink(links)
         };
         let negated = false;
-        rule.comment == self.comment
-            && rule.action == Action::Accept
-            && rule.matches == [Match { negated, test }]
+        rule.matches == [Match { negated, test }]
     }
 }

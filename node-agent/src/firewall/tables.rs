@@ -31,6 +31,12 @@ pub fn has_rules(table: &TableId, chain: &str) -> Result<bool, Error> {
     Ok(Inventory::open()?.has_rules(number(table.family), &table.name, chain)?)
 }
 
+/// False only if no rule of the table has `comment`. Of a legacy table the kernel does not tell.
+pub fn may_have_comment(table: &TableId, comment: &str) -> bool {
+    let ask = || Inventory::open()?.mentions(number(table.family), &table.name, comment);
+    table.backend == Backend::IptablesLegacy || ask().unwrap_or(true)
+}
+
 fn in_nftables() -> Result<Vec<TableId>, Error> {
     let ids = Inventory::open()?
         .tables()?

@@ -78,6 +78,64 @@ pub fn forward_drops_are_passed_after_policy(world: &World) {
     expect_holdings(node, &sound, "FORWARD has stopped dropping");
 }
 
+pub fn policy_after_a_site_chain_applies(world: &World) {
+    let (node, pod, behind) = (&world.lab.nodes[0], &world.pods[0], &world.milan.behind);
+    let [remote, _] = MILAN.addresses();
+    let sound = holdings(node);
+    let load = |rules: &str| {
+        let rules = format!("*filter\n:FORWARD ACCEPT [0:0]\n{rules}\nCOMMIT\n");
+        node.feed("iptables-nft-restore", &rules);
+    };
+    let expect_policy = || {
+        eventually(|| pod.reaches(behind, Proto::Tcp, &remote, POD_PORT));
+        behind.expect_nobody(Proto::Udp, &pod.addresses[0], POD_PORT);
+    };
+    let chains = ":site - [0:0]
+:ingress - [0:0]
+-A FORWARD -j site
+-A FORWARD -j ingress
+-A site -s 10.244.0.0/16 -j RETURN
+-A site -j DROP
+-A ingress -d 10.244.1.10 -p udp -j DROP";
+    load(chains);
+    expect_policy();
+
+    load(&format!("{chains}\n-A INPUT -i none0 -j site"));
+    expect_finding(node, "fabric-firewall", "chain FORWARD: -j site");
+    assert!(!node.run("iptables-nft -S").contains("berth fabric"));
+    node.run("iptables-nft -I site -i cniberth+ -j RETURN");
+    node.run("iptables-nft -I site -o cniberth+ -j RETURN");
+    expect_no_finding(node, "fabric-firewall");
+    expect_policy();
+
+    load("-A FORWARD -m conntrack --ctstate NEW -j REJECT");
+    expect_finding(node, "fabric-firewall", "--ctstate NEW -j REJECT");
+    load("#");
+
+    node.nft(
+        "table inet site {
+            chain site { ip saddr 10.244.0.0/16 return; drop; }
+            chain forward {
+                type filter hook forward priority 0
+                jump site
+                ip daddr 10.244.1.10 meta l4proto udp drop
+            }
+        }",
+    );
+    expect_policy();
+    expect_no_finding(node, "fabric-firewall");
+    node.nft("delete table inet site");
+    expect_holdings(node, &sound, "FORWARD has stopped dropping");
+}
+
+fn expect_no_finding(node: &Machine, code: &str) {
+    eventually(|| {
+        let findings = Berth(node).status()?["findings"].to_string();
+        ensure!(!findings.contains(code), "{findings}");
+        Ok(())
+    });
+}
+
 /// A stand-in for its table.
 pub fn firewalld_is_left_alone(world: &World) {
     let node = &world.lab.nodes[0];
@@ -102,11 +160,7 @@ pub fn firewalld_is_left_alone(world: &World) {
     node.nft(&format!(
         "add rule inet firewalld filter_FORWARD_ZONES iifname {link} accept"
     ));
-    eventually(|| {
-        let findings = Berth(node).status()?["findings"].to_string();
-        ensure!(!findings.contains("firewalld"), "{findings}");
-        Ok(())
-    });
+    expect_no_finding(node, "firewalld");
     expect_both_ways(&world.pods[0], &world.milan);
     node.nft("delete table inet firewalld");
 }

@@ -102,6 +102,7 @@ fn under_calico_behind_firewalls() {
             ),
             ("filters", filters::only_the_two_ends_get_into_the_tunnel),
             ("FORWARD", firewalls::forward_drops_are_passed_after_policy),
+            ("site chains", firewalls::policy_after_a_site_chain_applies),
             ("firewalld", firewalls::firewalld_is_left_alone),
             ("peers", changes::one_peer_among_many_is_touched_alone),
             (

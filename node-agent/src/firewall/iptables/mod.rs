@@ -89,12 +89,14 @@ fn script(id: &TableId, edits: &[Edit]) -> Result<String, Error> {
                 let Accept {
                     link_prefix,
                     inbound,
+                    returns,
                     comment,
                 } = accept;
                 let side = if *inbound { "-i" } else { "-o" };
+                let target = if *returns { "RETURN" } else { "ACCEPT" };
                 writeln!(
                     rules,
-                    "{place} {side} {link_prefix}+ -m comment --comment \"{comment}\" -j ACCEPT"
+                    "{place} {side} {link_prefix}+ -m comment --comment \"{comment}\" -j {target}"
                 )
                 .is_ok()
             }

@@ -71,11 +71,12 @@ pub fn apply(edits: &[(&TableId, &Edit)]) -> Result<(), Error> {
                 accept,
             } => {
                 let key = if accept.inbound { "iifname" } else { "oifname" };
+                let verdict = if accept.returns { "return" } else { "accept" };
                 let links = format!("{}*", accept.link_prefix);
                 let test = json!({"op": "==", "left": {"meta": {"key": key}}, "right": links});
                 let mut rule = json!({
                     "family": family, "table": table, "chain": chain, "comment": accept.comment,
-                    "expr": [{"match": test}, {"accept": null}],
+                    "expr": [{"match": test}, {verdict: null}],
                 });
                 rules.push(match before {
                     None => json!({"add": {"rule": rule}}),

@@ -7,20 +7,22 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use berth_dataplane::finding::{Finding, Severity};
+use ipnetwork::IpNetwork;
 
+use super::Decided;
 use super::end::would_change;
+use super::gaps::{self, COMMENT, Gap};
 use super::ids::{Ids, NODE, PORT};
 use super::intent::Intent;
 use crate::config::Mode;
 use crate::firewall::{
-    self, Accept, Action, Backend, Chain, Edit, Hook, IPTABLES_TABLES, Packet, Rule, Ruleset,
-    Table, TableId, Test,
+    self, Action, Backend, Chain, Edit, Hook, IPTABLES_TABLES, Packet, Place, Rule, Ruleset,
+    TableId, Unknown,
 };
+use crate::host::tool;
 use crate::reconcile::Pass;
 
-/// The code of the finding about a table that cannot be read.
-pub const UNREADABLE: &str = "firewall-unreadable";
-const COMMENT: &str = "berth fabric";
+const OBSTACLE: &str = "fabric-firewall";
 const FIREWALLD: &str = "firewalld";
 /// Large or busy, and with no catch-all.
 const UNREAD: [&str; 3] = ["kube-proxy", "calico", "cni_hostport"];
@@ -28,7 +30,6 @@ const UNREAD: [&str; 3] = ["kube-proxy", "calico", "cni_hostport"];
 const REST_FACTOR: u32 = 10;
 const LEAST_REST: Duration = Duration::from_millis(500);
 const LONGEST_REST: Duration = Duration::from_secs(10);
-const DEPTH: usize = 16;
 
 /// Whether an nftables table of this name could drop all forwarded packets.
 pub fn matters(table: &str) -> bool {
@@ -45,14 +46,14 @@ pub struct Forward {
 }
 
 impl Forward {
-    pub fn keep(&mut self, fabrics: &BTreeMap<String, Intent>, pass: &mut Pass<'_>) {
+    pub fn keep(&mut self, decided: &Decided, pass: &mut Pass<'_>) {
         let started = Instant::now();
         match self.rested.filter(|rested| started < *rested) {
             _ if !self.touched => {}
             Some(rested) => pass.again_at(rested),
             None => {
                 self.touched = false;
-                self.findings = converge(fabrics, pass.mode);
+                self.findings = converge(decided, pass.mode);
                 let rest = (started.elapsed() * REST_FACTOR).clamp(LEAST_REST, LONGEST_REST);
                 self.rested = Some(Instant::now() + rest);
             }
@@ -64,40 +65,58 @@ impl Forward {
     }
 }
 
-/// Makes the accepts as `fabrics` need them, and returns what stands in the way.
-pub fn converge(fabrics: &BTreeMap<String, Intent>, mode: Mode) -> Vec<Finding> {
+/// With no fabric, only a table that may hold berth's rules is worth starting a program for.
+fn read(has_fabrics: bool) -> Ruleset {
+    Ruleset::read(|id| {
+        matters(&id.name) && (has_fabrics || firewall::may_have_comment(id, COMMENT))
+    })
+}
+
+/// Whether berth's rules may be there on a node that shows no other sign of a fabric.
+pub fn may_be_left() -> bool {
+    let ruleset = read(false);
+    // Without its tool, nobody has restored rules into a legacy table.
+    let is_unwritable = |unknown: &Unknown| matches!(&unknown.cause, firewall::Error::Tool(tool::Error::Absent(name)) if name.contains("legacy"));
+    !(ruleset.unknown.iter().all(is_unwritable)
+        && plan(&ruleset, &BTreeMap::new()).edits.is_empty())
+}
+
+/// Makes the accepts as the fabrics need them, and returns what stands in the way.
+pub fn converge(decided: &Decided, mode: Mode) -> Vec<Finding> {
+    let fabrics = &decided.fabrics;
     let look = || {
-        let ruleset = Ruleset::read(|id| matters(&id.name));
-        let edits = plan(&ruleset, fabrics);
-        (ruleset, edits)
+        let ruleset = read(!fabrics.is_empty());
+        let plan = plan(&ruleset, fabrics);
+        (ruleset, plan)
     };
-    let (mut ruleset, mut edits) = look();
+    let (mut ruleset, mut plan) = look();
     let mut failure = None;
     // An iptables rule is placed by number, so a rival's change meanwhile can misplace it.
     for _ in 0..2 {
-        if mode != Mode::Observe && !edits.is_empty() {
-            failure = firewall::apply(&edits).err();
-            (ruleset, edits) = look();
+        if mode != Mode::Observe && !plan.edits.is_empty() {
+            failure = firewall::apply(&plan.edits).err();
+            (ruleset, plan) = look();
         }
     }
+    let doubt = match fabrics.is_empty() {
+        true => "berth's rules for the fabrics may remain in it",
+        false => "cannot tell what it does to the fabrics' packets",
+    };
     let unknown = ruleset.unknown.iter().map(|unknown| {
         Finding::new(
-            UNREADABLE,
+            "firewall-unreadable",
             Severity::Warning,
             &unknown.place,
-            format!(
-                "cannot tell what it does to the fabrics' packets: {}",
-                unknown.cause
-            ),
+            format!("{doubt}: {}", unknown.cause),
             "make this backend's tool available to the agent",
         )
     });
-    let undone = edits.first().map(|(table, _)| {
+    let undone = plan.edits.first().map(|(table, _)| {
         let fault = "berth's rules for the fabrics' packets are not as they should be";
         match (mode, failure) {
             (Mode::Observe, _) => would_change(&table.to_string(), fault.to_owned()),
             (_, failure) => Finding::new(
-                "fabric-firewall",
+                OBSTACLE,
                 Severity::Error,
                 table.to_string(),
                 failure.map_or(fault.to_owned(), |failure| format!("{fault}: {failure}")),
@@ -113,13 +132,70 @@ pub fn converge(fabrics: &BTreeMap<String, Intent>, mode: Mode) -> Vec<Finding> 
             .iter()
             .filter_map(|(name, intent)| input_drop(&ruleset, name, intent)),
     );
-    ruleset.tables.retain(|table| table.id.name == FIREWALLD);
-    findings.extend(
-        fabrics
-            .iter()
-            .filter_map(|(name, intent)| firewalld(&ruleset, name, intent)),
-    );
+    let explained: Vec<_> = (plan.edits.iter().map(|(table, _)| table))
+        .chain(plan.refusals.iter().map(|(table, _)| table))
+        .collect();
+    ruleset
+        .tables
+        .retain(|table| !explained.contains(&&table.id));
+    let part = |tables| Ruleset {
+        tables,
+        unknown: Vec::new(),
+    };
+    let tables = ruleset.tables.into_iter();
+    let (zones, others) = tables.partition(|table| table.id.name == FIREWALLD);
+    let (zones, others) = (part(zones), part(others));
+    for (name, intent) in fabrics {
+        findings.extend(firewalld(&zones, name, intent));
+        findings.extend(forward_drop(&others, name, intent, &decided.prefixes));
+    }
+    findings.extend(plan.refusals.into_iter().map(|(_, finding)| finding));
     findings
+}
+
+/// A rule that is no catch-all, and yet drops whatever a network opens to the pods, or they to it.
+fn forward_drop(
+    ruleset: &Ruleset,
+    name: &str,
+    intent: &Intent,
+    prefixes: &[IpNetwork],
+) -> Option<Finding> {
+    let link = Some(Ids::of(name).link(NODE));
+    let place = intent.cidrs.iter().find_map(|&cidr| {
+        let pods = (prefixes.iter().copied()).find(|pods| pods.is_ipv4() == cidr.is_ipv4());
+        let outbound = Packet {
+            source_within: pods,
+            out_link: link.clone(),
+            ..Packet::tcp(cidr.ip(), 0)
+        };
+        let inbound = pods.map(|pods| Packet {
+            source_within: Some(cidr),
+            in_link: link.clone(),
+            ..Packet::tcp(pods.ip(), 0)
+        });
+        let mut packets = inbound.into_iter().chain([outbound]);
+        packets.find_map(|packet| ruleset.certain_drop(Hook::Forward, &packet))
+    })?;
+    let evidence = format!("this node drops connections between its pods and the fabric: {place}");
+    Some(obstacle(format!("fabric {name}"), evidence))
+}
+
+fn refusal(place: Place<'_>) -> (TableId, Finding) {
+    let evidence = format!(
+        "berth cannot pass the fabrics' packets here without overriding rules that may drop them: {place}"
+    );
+    (
+        place.table.clone(),
+        obstacle(place.table.to_string(), evidence),
+    )
+}
+
+fn obstacle(object: String, evidence: String) -> Finding {
+    let remedy = format!(
+        "after any network policy and before the drop, accept what enters and what leaves by the links {}*",
+        NODE.link_prefix
+    );
+    Finding::new(OBSTACLE, Severity::Error, object, evidence, remedy)
 }
 
 /// What the node itself accepts is its administrator's to decide.
@@ -184,8 +260,14 @@ fn firewalld(ruleset: &Ruleset, name: &str, intent: &Intent) -> Option<Finding> 
     ))
 }
 
-fn plan(ruleset: &Ruleset, fabrics: &BTreeMap<String, Intent>) -> Vec<(TableId, Edit)> {
-    let mut edits = Vec::new();
+struct Plan {
+    edits: Vec<(TableId, Edit)>,
+    /// One for each FORWARD chain that drops and has no safe place for the accepts.
+    refusals: Vec<(TableId, Finding)>,
+}
+
+fn plan(ruleset: &Ruleset, fabrics: &BTreeMap<String, Intent>) -> Plan {
+    let (mut edits, mut refusals) = (Vec::new(), Vec::new());
     for table in ruleset
         .tables
         .iter()
@@ -197,91 +279,42 @@ fn plan(ruleset: &Ruleset, fabrics: &BTreeMap<String, Intent>) -> Vec<(TableId, 
             .chains
             .iter()
             .filter(|chain| is_needed && chain.base.is_some_and(|base| base.hook == Hook::Forward));
-        let gaps: Vec<_> = entries.filter_map(|chain| gap(table, chain, 0)).collect();
+        let mut gaps = Vec::new();
+        for entry in entries {
+            match gaps::find(table, entry) {
+                Ok(found) => gaps.extend(found),
+                Err(place) => refusals.push(refusal(place)),
+            }
+        }
         for chain in &table.chains {
             let gap = gaps.iter().find(|gap| gap.chain.name == chain.name);
-            let mends = mend(chain, gap.map(|gap| gap.at), table.id.backend);
+            let mends = mend(chain, gap, table.id.backend);
             edits.extend(mends.into_iter().map(|edit| (table.id.clone(), edit)));
         }
     }
-    edits
-}
-
-/// Where the accepts belong: before the rule with this index, or at the chain's end.
-struct Gap<'a> {
-    chain: &'a Chain,
-    at: usize,
-}
-
-/// The place at which `chain` drops whatever is left, if it does.
-fn gap<'a>(table: &'a Table, chain: &'a Chain, depth: usize) -> Option<Gap<'a>> {
-    let is_catch_all =
-        |rule: &Rule| (rule.matches.iter()).all(|each| matches!(each.test, Test::Family(_)));
-    for (at, rule) in chain
-        .rules
-        .iter()
-        .enumerate()
-        .filter(|(_, rule)| is_catch_all(rule))
-    {
-        let next = table
-            .chains
-            .iter()
-            .find(|next| Some(next.name.as_str()) == rule.target());
-        let within = next
-            .filter(|_| depth < DEPTH)
-            .and_then(|next| gap(table, next, depth + 1));
-        if let Some((next, within)) = next.zip(within) {
-            // An accept in a chain that INPUT shares would open the node itself.
-            let entries = table
-                .rules()
-                .filter(|(_, rule)| rule.target() == Some(&next.name));
-            return Some(if entries.count() == 1 {
-                within
-            } else {
-                Gap { chain, at }
-            });
-        }
-        match rule.action {
-            Action::Drop => return Some(Gap { chain, at }),
-            Action::Accept if rule.matches.is_empty() => return None,
-            Action::Return | Action::Goto(_) if rule.matches.is_empty() => {
-                return chain
-                    .base
-                    .is_some_and(|base| base.drops)
-                    .then_some(Gap { chain, at });
-            }
-            _ => {}
-        }
-    }
-    let at = chain.rules.len();
-    chain
-        .base
-        .is_some_and(|base| base.drops)
-        .then_some(Gap { chain, at })
+    Plan { edits, refusals }
 }
 
 /// The edits that leave the accepts at `gap`, or nowhere.
-fn mend(chain: &Chain, gap: Option<usize>, backend: Backend) -> Vec<Edit> {
+fn mend(chain: &Chain, gap: Option<&Gap<'_>>, backend: Backend) -> Vec<Edit> {
     let is_ours = |rule: &&Rule| rule.comment == COMMENT;
     let ours: Vec<_> = chain.rules.iter().filter(is_ours).collect();
     let deletions = ours.iter().map(|&rule| Edit::DeleteRule {
         chain: chain.name.clone(),
         rule: rule.clone(),
     });
-    let Some((before, after)) = gap.and_then(|at| chain.rules.split_at_checked(at)) else {
+    let Some(gap) = gap else {
         return deletions.collect();
     };
-    let accepts = [true, false].map(|inbound| Accept {
-        link_prefix: NODE.link_prefix,
-        inbound,
-        comment: COMMENT,
-    });
+    let (before, after) = chain.rules.split_at(gap.at);
+    let accepts = gaps::pair(gap.returns);
     // Felix keeps rules of this harmless kind last, and would fight for the place.
     let is_harmless = |rule: &&Rule| {
-        matches!(
-            rule.action,
-            Action::Accept | Action::Continue | Action::SetMark { .. }
-        )
+        is_ours(rule)
+            || matches!(
+                rule.action,
+                Action::Accept | Action::Continue | Action::SetMark { .. }
+            )
     };
     let tail = || before.iter().rev().take_while(is_harmless);
     if ours.len() == accepts.len()

@@ -4,6 +4,7 @@
 
 mod end;
 mod forward;
+mod gaps;
 mod gateway_end;
 mod gateways;
 mod health;
@@ -78,8 +79,11 @@ impl Fabrics {
     }
 
     /// The file goes last, and the node's own end tells the same should the file be lost.
-    fn has_leftovers(&self) -> Result<bool> {
-        Ok(self.file.path().exists() || !node_end::wanted("", &BTreeMap::new()).holds()?)
+    /// A saved ruleset brings the FORWARD rules back after a reboot has taken both.
+    fn has_leftovers(&self, mode: Mode) -> Result<bool> {
+        Ok(self.file.path().exists()
+            || (mode == Mode::Remove && forward::may_be_left())
+            || !node_end::wanted("", &BTreeMap::new()).holds()?)
     }
 }
 
@@ -131,7 +135,7 @@ impl Reconciler for Fabrics {
             if self.clean_in == Some(pass.mode) {
                 return Ok(());
             }
-            if !self.has_leftovers()? {
+            if !self.has_leftovers(pass.mode)? {
                 self.clean_in = Some(pass.mode);
                 return Ok(());
             }
@@ -185,12 +189,11 @@ impl Active {
         self.health
             .judge(fabrics, intents, &self.obstacles, &self.keeper.links, pass);
         if fabrics.is_empty() {
-            let left = forward::converge(&BTreeMap::new(), pass.mode).into_iter();
-            // What cannot be read could not be written to either.
-            left.filter(|left| left.code != forward::UNREADABLE)
-                .for_each(|left| pass.finding(left));
+            for left in forward::converge(&Decided::default(), pass.mode) {
+                pass.finding(left);
+            }
         } else {
-            self.forward.keep(intents, pass);
+            self.forward.keep(&self.decided, pass);
         }
         outcome
     }
@@ -249,8 +252,10 @@ impl Active {
             obstacles.extend(obstacle.map(|obstacle| (fabric.name.clone(), obstacle)));
         }
         if let (Some(pod_cidrs), Some(_)) = (&input.pod_cidrs, &pass.facts.chain.source) {
-            self.decided.prefixes =
+            let prefixes =
                 ranges::pod_prefixes(pass.facts.chain.primary, pod_cidrs, records, socket)?;
+            self.forward.touched |= prefixes != self.decided.prefixes;
+            self.decided.prefixes = prefixes;
         }
         self.forward.touched |= intents != self.decided.fabrics;
         (self.decided.fabrics, self.obstacles) = (intents, obstacles);
