@@ -107,6 +107,6 @@ roleRef:
   name: {{ .name }}
 subjects:
   - kind: ServiceAccount
-    name: {{ .name }}
+    name: {{ .account | default .name }}
     namespace: {{ .root.Values.namespace.name | quote }}
 {{- end }}

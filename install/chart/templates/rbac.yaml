@@ -51,6 +51,24 @@ rules:
   {{- end }}
 ---
 {{ include "berth.binding" (dict "root" . "kind" "ClusterRole" "name" "berth-agent") }}
+{{- if .Values.fabrics }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: berth-agent-endpoints
+  namespace: default
+  labels:
+    {{- include "berth.labels" . | nindent 4 }}
+rules:
+  # The API server's addresses, which a fabric may not take.
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    resourceNames: [kubernetes]
+    verbs: [list, watch]
+---
+{{ include "berth.binding" (dict "root" . "kind" "Role" "name" "berth-agent-endpoints" "account" "berth-agent" "namespace" "default") }}
+{{- end }}
 {{- range include "berth.watchedNamespaces" . | fromJsonArray }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -1,6 +1,7 @@
 //! Reaching the API server, and being patient with it.
 
 use std::error::Error;
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -29,6 +30,17 @@ pub struct Access {
 /// A client from `$KUBECONFIG`, `~/.kube/config` or the pod's service account. It sends nothing yet.
 pub async fn client() -> anyhow::Result<Client> {
     Access::default().client().await
+}
+
+/// The addresses to which [`client`] connects: the server's, or its proxy's.
+pub async fn server_addresses() -> Result<Vec<IpAddr>, Failure> {
+    let unreachable = |error: &dyn Error| Failure::Unreachable(causes(error));
+    let config = Config::infer().await.map_err(|error| unreachable(&error))?;
+    let url = config.proxy_url.unwrap_or(config.cluster_url);
+    let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
+    let found = in_time(tokio::net::lookup_host((host, 0))).await?;
+    let found = found.map_err(|error| unreachable(&error))?;
+    Ok(found.map(|address| address.ip()).collect())
 }
 
 impl Access {

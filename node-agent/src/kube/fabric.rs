@@ -7,12 +7,14 @@ use std::sync::Arc;
 
 use futures_util::future::{join_all, pending};
 use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::api::discovery::v1::EndpointSlice;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
 use kube::runtime::watcher;
 use kube::{Api, Client, ResourceExt};
 use tokio::sync::watch;
 
+use super::client::{Failure, Retry, server_addresses};
 use super::inputs::{Known, Request};
 use super::marks::FABRIC;
 use super::watch::follow;
@@ -21,6 +23,10 @@ use crate::reconcile::PodTarget;
 use crate::reconcile::fabric::{Gateway, Input, Member, Peer, Range};
 
 const NOT_FOUND: u16 = 404;
+/// The two ways to learn the API server's addresses, as keys among the remembered ranges.
+const SERVER_URL: &str = "URL";
+const SERVER_ENDPOINTS: &str = "EndpointSlice";
+const MAX_SERVERS: usize = 64;
 
 /// A kind of object that holds ranges. A cluster may not have it.
 struct RangeKind {
@@ -63,7 +69,9 @@ impl Known {
         let targets = targets.collect();
         let ranges = RANGE_KINDS
             .iter()
-            .map(|each| self.memory.ranges.get(each.kind).cloned());
+            .map(|each| each.kind)
+            .chain([SERVER_URL, SERVER_ENDPOINTS])
+            .map(|key| self.memory.ranges.get(key).cloned());
         let input = Input {
             node: node.to_owned(),
             pod_cidrs: self.marks.as_ref().map(|marks| marks.pod_cidrs.clone()),
@@ -103,6 +111,8 @@ impl Watches<'_> {
                     tokio::join!(
                         join_all(fabrics.iter().map(|fabric| self.follow_gateway(fabric))),
                         join_all(RANGE_KINDS.iter().map(|kind| self.follow_ranges(kind))),
+                        self.resolve_server(),
+                        self.follow_servers(),
                         self.follow_peers_when_hosting(),
                     );
                 }
@@ -169,6 +179,45 @@ impl Watches<'_> {
             },
         )
         .await;
+    }
+
+    async fn resolve_server(&self) {
+        let mut retry = Retry::default();
+        loop {
+            let news = server_addresses().await;
+            let is_resolved = news.is_ok();
+            self.note_servers(SERVER_URL, news);
+            if is_resolved {
+                return;
+            }
+            retry.pause().await;
+        }
+    }
+
+    /// What the `kubernetes` Service's address is translated to.
+    async fn follow_servers(&self) {
+        let api = Api::namespaced(self.client.clone(), "default");
+        let filter = watcher::Config::default().fields("metadata.name=kubernetes");
+        follow(api, filter, endpoints, |news| {
+            let news = news.map(|slices| slices.values().flatten().copied().collect());
+            self.note_servers(SERVER_ENDPOINTS, news);
+        })
+        .await;
+    }
+
+    fn note_servers(&self, key: &str, news: Result<Vec<IpAddr>, Failure>) {
+        self.known.send_modify(|known| {
+            let failure = news.map(|addresses| {
+                remember(
+                    known.memory.ranges.entry(key.to_owned()).or_default(),
+                    &addresses,
+                );
+            });
+            known.note(
+                Request::Fabric(format!("the API server's {key}")),
+                failure.err(),
+            );
+        });
     }
 
     async fn follow_peers_when_hosting(&self) {
@@ -252,6 +301,22 @@ fn ranges(object: &DynamicObject, what: &str) -> Option<Vec<Range>> {
     Some(ranges.collect())
 }
 
+fn endpoints(slice: &EndpointSlice) -> Option<Vec<IpAddr>> {
+    let addresses = slice.endpoints.iter().flat_map(|each| &each.addresses);
+    Some(addresses.filter_map(|each| each.parse().ok()).collect())
+}
+
+/// Earlier addresses stay: a server takes its own off the list while it restarts.
+fn remember(servers: &mut Vec<Range>, addresses: &[IpAddr]) {
+    servers.retain(|server| !addresses.contains(&server.cidr.ip()));
+    let present = addresses.iter().map(|&address| Range {
+        cidr: address.into(),
+        what: "the API server's address".to_owned(),
+    });
+    servers.splice(..0, present);
+    servers.truncate(MAX_SERVERS);
+}
+
 /// Whether the Node is ready, and what it has published.
 fn member(node: &Node) -> Option<(bool, Arc<Member>)> {
     let member = Member::parse(node.annotations().get(FABRIC)?)?;
@@ -273,4 +338,22 @@ fn peers(nodes: &BTreeMap<String, (bool, Arc<Member>)>) -> Arc<[Peer]> {
         member: Arc::clone(member),
     };
     ranked.into_iter().map(peer).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_server_that_restarts_keeps_its_address_and_the_oldest_are_forgotten() {
+        let address = |last| IpAddr::from([172, 20, 0, last]);
+        let mut servers = Vec::new();
+        for listed in [&[address(1)][..], &[], &[address(1)], &[]] {
+            remember(&mut servers, listed);
+            assert_eq!(servers.len(), 1);
+        }
+        (2..=200).for_each(|last| remember(&mut servers, &[address(last)]));
+        assert_eq!(servers.len(), MAX_SERVERS);
+        assert_eq!(servers[0].cidr.ip(), address(200));
+    }
 }

@@ -34,7 +34,10 @@ pub enum Field {
     Direction,
     IpVersion,
     Labels,
+    SourceType,
     DestinationType,
+    /// One byte: whether an IPsec policy is about to encrypt the packet.
+    Ipsec,
     /// The flow's status bits.
     Status,
     /// Whether the route back to the source leaves by the link that the packet came in on.
@@ -117,6 +120,10 @@ impl Rule {
         )
     }
 
+    pub fn sent_from_local_address(self) -> Self {
+        self.is(Field::SourceType, &u32::from(libc::RTN_LOCAL).to_ne_bytes())
+    }
+
     pub fn labelled(self, bit: u8) -> Self {
         let masked = self.load(&[Field::Labels]).step(Step::Mask(label(bit)));
         masked.step(Step::Compare(false, vec![0; size_of::<u128>()]))
@@ -137,6 +144,11 @@ impl Rule {
     /// Translates the source to itself, so that no later chain masquerades it.
     pub fn keep_source(self, family: Family) -> Self {
         self.load(&[Field::Source(family)]).step(Step::Snat(family))
+    }
+
+    pub fn snat_to(self, address: IpAddr) -> Self {
+        self.step(Step::Constant(octets(address)))
+            .step(Step::Snat(Family::of(address)))
     }
 
     /// Hides the packet from conntrack, and so from all translation.
@@ -231,6 +243,9 @@ const FIB_OF_DESTINATION: u32 = 2;
 const FIB_LINK: u32 = 1;
 const FIB_OF_SOURCE: u32 = 1;
 const FIB_BY_INPUT_LINK: u32 = 8;
+const RT_DREG: u16 = 1;
+const RT_KEY: u16 = 2;
+const RT_KEY_XFRM: u32 = 4;
 const NAT_TYPE: u16 = 1;
 const NAT_FAMILY: u16 = 2;
 const NAT_ADDRESS: u16 = 3;
@@ -340,6 +355,11 @@ impl Field {
             Self::OriginalSource => flow(CT_KEY_SOURCE, Some(0)),
             Self::ReplyDestination => flow(CT_KEY_DESTINATION, Some(1)),
             Self::Status => flow(CT_KEY_STATUS, None),
+            Self::Ipsec => untyped(
+                "rt",
+                vec![number(RT_KEY, RT_KEY_XFRM), number(RT_DREG, into)],
+            ),
+            Self::SourceType => fib(FIB_ADDRESS_TYPE, FIB_OF_SOURCE),
             Self::DestinationType => fib(FIB_ADDRESS_TYPE, FIB_OF_DESTINATION),
             Self::ReversePath => fib(FIB_LINK, FIB_OF_SOURCE | FIB_BY_INPUT_LINK),
             Self::Source(_) | Self::Destination(_) | Self::DestinationPort | Self::TunnelId => {

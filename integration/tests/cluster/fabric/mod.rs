@@ -70,6 +70,11 @@ fn under_flannel_in_both_families() {
             ),
             ("start", World::start_agents),
             ("nodes", traffic::nodes_use_their_proven_source),
+            ("services", traffic::a_service_may_have_a_remote_endpoint),
+            (
+                "loops",
+                traffic::a_gateway_with_no_way_onward_returns_nothing,
+            ),
             ("sizes", traffic::full_size_packets_pass_whole),
             ("restarts", mending::a_restart_changes_nothing),
             ("damage", mending::every_attribute_is_mended),
@@ -81,6 +86,10 @@ fn under_flannel_in_both_families() {
             ("a new source", changes::a_new_source_is_followed),
             ("two fabrics", changes::a_second_gateway_moves),
             ("overlaps", removal::an_overlap_changes_nothing),
+            (
+                "no overlaps",
+                removal::guards_and_service_addresses_are_no_overlap,
+            ),
             ("removal", removal::each_node_cleans_up_by_itself),
         ] {
             eprintln!("{name}");
@@ -122,6 +131,8 @@ fn over_calicos_overlay() {
         let world = World::start(Kind::CalicoVxlan, 2);
         world.start_agents();
         traffic::nodes_use_their_proven_source(&world);
+        traffic::a_service_may_have_a_remote_endpoint(&world);
+        traffic::a_gateway_with_no_way_onward_returns_nothing(&world);
         traffic::full_size_packets_pass_whole(&world);
     });
 }

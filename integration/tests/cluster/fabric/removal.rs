@@ -32,9 +32,19 @@ pub fn observing_builds_nothing(world: &World) {
 
 pub fn an_overlap_changes_nothing(world: &World) {
     let (lab, node) = (&world.lab, &world.lab.nodes[0]);
+    // An API server and two nodes that lie behind the default route.
+    let slice = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/kubernetes";
+    let endpoints = json!({"endpoints": [{"addresses": ["172.20.0.1"]}]});
+    lab.api.send("PATCH", slice, &endpoints);
+    node.ip("route add 10.244.77.0/24 via 172.21.0.1 dev eth0 onlink");
+    node.run("bridge fdb add 02:00:00:00:00:4e dev flannel.1 dst 172.22.0.1 self permanent");
     let witness = Witness::start(node);
     for (cidr, user) in [
-        ("192.0.2.128/25", "the node's address, 192.0.2.11/24"),
+        ("172.20.0.0/16", "the API server's address, 172.20.0.1/32"),
+        ("172.21.0.0/16", "a route's next hop, 172.21.0.1/32"),
+        ("172.22.0.0/16", "a peer of flannel.1, 172.22.0.1/32"),
+        ("192.0.2.254/32", "the API server's address, 192.0.2.254/32"),
+        ("192.0.2.128/26", "the node's address, 192.0.2.11/24"),
         ("10.244.200.0/24", "flannel's pod network, 10.244.0.0/16"),
         (
             "10.96.128.0/17",
@@ -57,6 +67,22 @@ pub fn an_overlap_changes_nothing(world: &World) {
     Berth(node).configure(&lab.config(&[MILAN]));
     world.expect_traffic(&world.milan);
     assert_eq!(witness.changes(), [""; 0]);
+}
+
+pub fn guards_and_service_addresses_are_no_overlap(world: &World) {
+    let node = &world.lab.nodes[0];
+    node.ip("link add kube-ipvs0 up type bridge
+         addr add 10.72.9.9/32 dev kube-ipvs0; addr add fd72::99/128 dev kube-ipvs0
+         route add unreachable 10.72.0.0/16 metric 9999; route add blackhole fd72::/48");
+    Berth(node).configure(&world.lab.config(&[MILAN, TURIN]));
+    eventually(|| {
+        let rules = node.run("ip rule");
+        ensure!(rules.contains("to 10.72.0.0/16"), "{rules}");
+        Ok(())
+    });
+    node.ip(
+        "link del kube-ipvs0; route del unreachable 10.72.0.0/16; route del blackhole fd72::/48",
+    );
 }
 
 /// The gateway's agent is down at the time and loses its file, and Turin's fabric never came up.

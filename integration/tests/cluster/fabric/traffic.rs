@@ -36,6 +36,60 @@ pub fn nodes_use_their_proven_source(world: &World) {
     );
 }
 
+pub fn a_service_may_have_a_remote_endpoint(world: &World) {
+    let (lan, node, pod) = (&world.lab.lan, &world.lab.nodes[0], &world.pods[0]);
+    let (behind, [remote, _]) = (&world.milan.behind, MILAN.addresses());
+    let source = fabric(node, MILAN).unwrap()["source"].clone();
+    // As kube-proxy would.
+    node.nft(&format!(
+        "table ip service {{
+            chain ports {{ meta l4proto {{ tcp, udp }} th dport 30080 dnat to {remote}:{POD_PORT}; }}
+            chain pre {{ type nat hook prerouting priority -100; jump ports; }}
+            chain out {{ type nat hook output priority -100; jump ports; }}
+            chain post {{ type nat hook postrouting priority 100; ct status dnat masquerade; }}
+        }}"
+    ));
+    assert_eq!(node.expect_both(behind, node.address(), 30080), source);
+    assert_eq!(lan.expect_both(behind, node.address(), 30080), source);
+    assert_eq!(
+        pod.expect_both(behind, node.address(), 30080),
+        pod.addresses[0]
+    );
+    node.nft("delete table ip service");
+
+    let bound = node.enter(|| UdpSocket::bind((node.address(), 0))).unwrap();
+    bound.set_read_timeout(Some(PATIENCE)).unwrap();
+    bound.send_to(b"?", (&*remote, POD_PORT)).unwrap();
+    bound
+        .recv(&mut [0; 256])
+        .expect("an answer to the node's other address");
+
+    lan.ip(&format!("route add {remote} via {}", node.address()));
+    lan.expect_nobody(Proto::Udp, &remote, POD_PORT);
+    lan.ip(&format!("route del {remote}"));
+}
+
+/// The pod beside the gateway is the one that no reverse-path check would stop.
+pub fn a_gateway_with_no_way_onward_returns_nothing(world: &World) {
+    let (gateway, pod) = (&world.milan.pod, &world.pods[1]);
+    world.lab.nodes[1].nft(
+        "table inet turns {
+            chain pre { type filter hook prerouting priority -400; iifname != \"cniberth*\" udp dport 7 counter; }
+        }",
+    );
+    let strays = [("0.0.0.0:0", "10.71.9.9"), ("[::]:0", "fd71:0:0:9::9")];
+    for (any, stray) in &strays[..world.lab.families] {
+        assert_eq!(gateway.route_to(stray)["dev"], "eth0");
+        let socket = pod.enter(|| UdpSocket::bind(any)).unwrap();
+        socket.send_to(b"?", (*stray, 7)).unwrap();
+    }
+    expect_both_ways(pod, &world.milan);
+    let counted = world.lab.nodes[1].run("nft list table inet turns");
+    let once_each = format!("packets {} ", world.lab.families);
+    assert!(counted.contains(&once_each), "{counted}");
+    world.lab.nodes[1].nft("delete table inet turns");
+}
+
 /// A UDP socket sets DF on whatever fits its route.
 pub fn full_size_packets_pass_whole(world: &World) {
     let (node, pod, gateway) = (&world.lab.nodes[0], &world.pods[0], &world.milan);

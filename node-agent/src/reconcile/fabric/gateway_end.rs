@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 use std::net::IpAddr;
 
-use berth_dataplane::netlink::nft::Field::Source;
-use berth_dataplane::netlink::nft::HookPoint::{Input, Prerouting};
+use berth_dataplane::netlink::nft::Field::{Destination, Ipsec, Source};
+use berth_dataplane::netlink::nft::HookPoint::{Input, Postrouting, Prerouting};
 use berth_dataplane::netlink::nft::Verdict::{Accept, Drop};
 use berth_dataplane::netlink::nft::{Chain, Holds, Rule, Set, Type};
 use berth_dataplane::netlink::{Family, Link, Route, Selector};
@@ -19,6 +19,8 @@ use crate::host::cidrs::overlap;
 pub const TABLE: &str = "berth_gateway";
 /// Before any translation that the gateway does.
 const RAW_PRIORITY: i32 = -300;
+/// After it, since an IPsec policy may select by the translated source.
+const LATE_PRIORITY: i32 = 300;
 
 /// A fabric whose gateway is on this node.
 pub struct Served<'a> {
@@ -57,7 +59,7 @@ pub fn wanted(fabrics: &[Served<'_>], uplink: &Link, peers: &[Peer]) -> End {
         holds: Holds::Nothing,
     };
     end.table.sets = Family::BOTH.map(set).into();
-    end.table.chains = chains(&uplink.name);
+    end.table.chains = chains(&uplink.name, fabrics);
     end
 }
 
@@ -100,7 +102,7 @@ fn join(
     Some(own.source)
 }
 
-fn chains(uplink: &str) -> Vec<Chain> {
+fn chains(uplink: &str, fabrics: &[Served<'_>]) -> Vec<Chain> {
     let from_nodes = Family::BOTH.map(|family| {
         let arrived = Rule::only(family).input_link(&named(uplink));
         arrived
@@ -110,7 +112,17 @@ fn chains(uplink: &str) -> Vec<Chain> {
     let stray = Rule::any()
         .input_link(&links_of(GATEWAY))
         .off_reverse_path();
+    // With no route onward they take the default one, and the node would tunnel them here again.
+    let returning = fabrics.iter().flat_map(|fabric| fabric.cidrs).map(|&cidr| {
+        let family = Family::of(cidr.ip());
+        let leaving = Rule::only(family).output_link(&named(uplink));
+        leaving
+            .within(Destination(family), cidr)
+            .is(Ipsec, &[0])
+            .then(Drop)
+    });
     vec![
+        Chain::new("post", returning).filter(Postrouting, LATE_PRIORITY),
         Chain::new("pre", [stray.then(Drop)]).filter(Prerouting, RAW_PRIORITY),
         Chain::new("in", [outer(Rule::any()).goto("nodes")]).filter(Input, 0),
         Chain::new(

@@ -17,7 +17,7 @@ pub struct Input {
     pub node: String,
     /// The Node's own `podCIDRs`.
     pub pod_cidrs: Option<Vec<IpNetwork>>,
-    /// The cluster's service ranges and Calico's pools.
+    /// The cluster's service ranges, Calico's pools and the API server's addresses.
     pub ranges: Option<Vec<Range>>,
     /// By fabric; the value is `None` while no pod qualifies.
     pub gateways: BTreeMap<String, Option<Gateway>>,

@@ -83,7 +83,7 @@ impl Fabrics {
     fn has_leftovers(&self, mode: Mode) -> Result<bool> {
         Ok(self.file.path().exists()
             || (mode == Mode::Remove && forward::may_be_left())
-            || !node_end::wanted("", &BTreeMap::new()).holds()?)
+            || !node_end::wanted("", &BTreeMap::new(), &[]).holds()?)
     }
 }
 
@@ -273,7 +273,7 @@ impl Active {
             // A command that runs without Kubernetes leaves the agent's work alone.
             return Ok(());
         }
-        let end = node_end::wanted(&input.node, intents);
+        let end = node_end::wanted(&input.node, intents, &self.decided.prefixes);
         let kept = self
             .keeper
             .keep(&end, "this node's end of the fabrics", pass);

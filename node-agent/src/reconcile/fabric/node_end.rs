@@ -26,7 +26,8 @@ const RAW_PRIORITY: i32 = -300;
 /// Before every masquerade, hostPorts' included: the first chain to translate wins.
 const SNAT_PRIORITY: i32 = 90;
 
-pub fn wanted(node: &str, intents: &BTreeMap<String, Intent>) -> End {
+/// `prefixes` are those that the node publishes for its pods.
+pub fn wanted(node: &str, intents: &BTreeMap<String, Intent>, prefixes: &[IpNetwork]) -> End {
     let mut end = End::empty(NODE, TABLE);
     let mut filter = Filter::default();
     for (name, intent) in intents {
@@ -48,11 +49,12 @@ pub fn wanted(node: &str, intents: &BTreeMap<String, Intent>) -> End {
         filter.guard(gateway, gateway.node == node);
         if let Some(own) = &intent.end {
             filter.admit(ids, gateway, &own.device, &networks);
+            filter.translate(ids, &own.endpoint);
             (end.net.tunnels).push(link(ids, node, gateway, &own.endpoint, &networks));
         }
     }
     if !intents.is_empty() {
-        end.table.chains = filter.chains();
+        end.table.chains = filter.chains(prefixes);
     }
     end
 }
@@ -106,6 +108,7 @@ struct Filter {
     sources: Vec<Rule>,
     input: Vec<Rule>,
     forward: Vec<Rule>,
+    translations: Vec<Rule>,
 }
 
 impl Filter {
@@ -141,7 +144,21 @@ impl Filter {
         }
     }
 
-    fn chains(self) -> Vec<Chain> {
+    /// The gateway knows no way back to a Service's callers, or to the node's other addresses. A host
+    /// that merely routes through the node keeps its source, so the gateway drops its packets.
+    fn translate(&mut self, ids: Ids, own: &Endpoint) {
+        for source in own.sources() {
+            let leaving = Rule::only(Family::of(source)).output_link(&named(&ids.link(NODE)));
+            let callers = [
+                leaving.clone().translated(),
+                leaving.sent_from_local_address(),
+            ];
+            self.translations
+                .extend(callers.map(|rule| rule.snat_to(source)));
+        }
+    }
+
+    fn chains(self, prefixes: &[IpNetwork]) -> Vec<Chain> {
         let tunnels = links_of(NODE);
         let arrive = [
             Rule::any().input_link(&tunnels).goto("sources"),
@@ -150,6 +167,14 @@ impl Filter {
         let or_drop = |rules: Vec<Rule>| rules.into_iter().chain([Rule::any().then(Drop)]);
         let unmasqueraded =
             Family::BOTH.map(|family| Rule::only(family).output_link(&tunnels).keep_source(family));
+        let pods = prefixes.iter().map(|&prefix| {
+            let family = Family::of(prefix.ip());
+            Rule::only(family)
+                .within(Source(family), prefix)
+                .keep_source(family)
+        });
+        let leave = [Rule::any().output_link(&tunnels).jump("pods")].into_iter();
+        let leave = leave.chain(self.translations).chain(unmasqueraded);
         vec![
             Chain::new("pre", arrive).filter(Prerouting, RAW_PRIORITY),
             Chain::new("sources", or_drop(self.sources)),
@@ -158,7 +183,8 @@ impl Filter {
             Chain::new("gateways", or_drop(self.input)),
             Chain::new("through", [outer(Rule::any()).goto("guards")]).filter(Forward, 0),
             Chain::new("guards", self.forward),
-            Chain::new(SNAT_CHAIN, unmasqueraded).nat(Postrouting, SNAT_PRIORITY),
+            Chain::new("pods", pods),
+            Chain::new(SNAT_CHAIN, leave).nat(Postrouting, SNAT_PRIORITY),
         ]
     }
 }

@@ -6,12 +6,18 @@ use std::net::IpAddr;
 
 use berth_conflist::entry::PrimaryName;
 use berth_dataplane::attachment::Record;
-use berth_dataplane::netlink::{MAIN_TABLE, Result, Route, RouteFilter, RouteSocket};
+use berth_dataplane::netlink::{
+    MAIN_TABLE, NeighbourTable, Result, Route, RouteFilter, RouteKind, RouteSocket,
+};
 use berth_dataplane::primary::{Lease, calico_blocks};
 use ipnetwork::IpNetwork;
 
+use super::ids::NODE;
 use super::input::{Input, MAX_PREFIXES, Range};
 use crate::host::cidrs::{covers, overlap};
+
+/// Where kube-proxy in IPVS mode puts Services' addresses, external ones too.
+const IPVS_LINK: &str = "kube-ipvs0";
 
 /// Where this node's pods have their addresses: the blocks that the primary gave it, and each pod
 /// outside them, as under Weave or with an address that Calico borrowed from another node.
@@ -78,15 +84,34 @@ impl Taken {
             Vec::from_iter(api.map(IpNetwork::from)),
             "the API server's address",
         );
-        let held = socket
-            .addresses()?
-            .into_iter()
-            .map(|address| address.network);
-        add(held.collect(), "the node's address");
-        let routes = socket.routes(RouteFilter {
+        let ipvs = socket.link_by_name(IPVS_LINK)?.map(|link| link.index);
+        let held = socket.addresses()?.into_iter();
+        let held = held.filter(|address| Some(address.link) != ipvs);
+        add(
+            held.map(|address| address.network).collect(),
+            "the node's address",
+        );
+        let blocks = calico_blocks(socket)?;
+        let mut routes = socket.routes(RouteFilter {
             table: Some(MAIN_TABLE),
             ..RouteFilter::default()
         })?;
+        // A route that leads nowhere is an operator's guard against leaks, unless it marks a block.
+        routes.retain(|route| match route.kind {
+            RouteKind::Unicast => ipvs.is_none() || route.link != ipvs,
+            _ => blocks.contains(&route.destination),
+        });
+        // Other nodes may lie behind the default route, where nothing else shows them.
+        let hops = routes.iter().filter_map(|route| route.gateway);
+        add(hops.map(IpNetwork::from).collect(), "a route's next hop");
+        for link in socket.links_of_kind("vxlan")? {
+            if !link.name.starts_with(NODE.link_prefix) {
+                let entries = socket.neighbours_of(link.index)?.into_iter();
+                let remotes = entries.filter(|entry| entry.table == NeighbourTable::Forwarding);
+                let remotes = remotes.map(|entry| entry.address.into());
+                add(remotes.collect(), &format!("a peer of {}", link.name));
+            }
+        }
         Ok(Self { ranges, routes })
     }
 
