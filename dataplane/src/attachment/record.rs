@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use berth_conflist::cache::Pod;
+use berth_conflist::cache::{Cached, Pod};
 use berth_conflist::entry::{Entry, Mapping, Policy, Route};
 use berth_conflist::result::CniResult;
 use serde::{Deserialize, Serialize};
@@ -56,6 +56,20 @@ pub struct Request<'a> {
     pub pod: Option<Pod>,
     pub result: &'a CniResult,
     pub mappings: Vec<Mapping>,
+}
+
+impl<'a> From<&'a Cached> for Request<'a> {
+    fn from(cached: &'a Cached) -> Self {
+        Self {
+            container: &cached.container_id,
+            ifname: &cached.ifname,
+            netns: cached.netns.as_ref().map(PathBuf::from),
+            network: &cached.network,
+            pod: cached.pod.clone(),
+            result: &cached.result,
+            mappings: cached.mappings.clone(),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use berth_conflist::cache::{self, Cached};
 use berth_conflist::entry::{Entry, Mapping};
-use berth_dataplane::attachment::{Node, Record, Request};
+use berth_dataplane::attachment::{Node, Record};
 use berth_dataplane::gate::since_boot;
 use berth_dataplane::sandbox::{Census, Liveness, Sandbox};
 use berth_dataplane::{STATE_DIR, netlink};
@@ -115,14 +115,5 @@ fn is_cut_off(sandbox: &Sandbox, census: &Census) -> bool {
 }
 
 fn record_of(cached: &Cached) -> Record {
-    let request = Request {
-        container: &cached.container_id,
-        ifname: &cached.ifname,
-        netns: cached.netns.as_ref().map(PathBuf::from),
-        network: &cached.network,
-        pod: cached.pod.clone(),
-        result: &cached.result,
-        mappings: cached.mappings.clone(),
-    };
-    Record::new(request, &Entry::default())
+    Record::new(cached.into(), &Entry::default())
 }

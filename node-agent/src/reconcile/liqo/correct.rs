@@ -113,14 +113,15 @@ fn needs(
         let Some(gateway) = &peering.gateway else {
             continue;
         };
-        let last = path_to(peering, paths).and_then(|path| Some((path.source?, path.ready)));
+        let last =
+            path_to(peering, paths).and_then(|path| Some((path.way.as_ref()?.source, path.ready)));
         // The path's last pass may predate a change of route.
         let chosen = routes
             .lookup(gateway.address.into())?
             .and_then(|lookup| lookup.source);
         let need = match last.filter(|(source, _)| chosen == Some(*source)) {
             Some((IpAddr::V4(source), true)) => Need::Proven(source),
-            Some((IpAddr::V4(source), false)) => Need::Remembered(source),
+            Some((IpAddr::V4(source), false)) => Need::Routed(source),
             _ => Need::Unknown,
         };
         let side = gateway.side(&objects.node);

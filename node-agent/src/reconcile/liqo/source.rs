@@ -8,8 +8,8 @@ use std::net::Ipv4Addr;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Need {
     Proven(Ipv4Addr),
-    /// Proven earlier and still the kernel's choice, though the gateway does not answer now.
-    Remembered(Ipv4Addr),
+    /// What the primary's route gives, though the gateway does not answer: policy may drop probes.
+    Routed(Ipv4Addr),
     Unknown,
 }
 
@@ -28,7 +28,7 @@ pub fn plan<'a>(current: Option<Ipv4Addr>, needs: &'a [(String, Need)]) -> Plan<
     let mut needed = BTreeMap::<_, Vec<_>>::new();
     let mut votes = BTreeMap::<_, usize>::new();
     for (gateway, need) in needs {
-        if let Need::Proven(source) | Need::Remembered(source) = *need {
+        if let Need::Proven(source) | Need::Routed(source) = *need {
             needed.entry(source).or_default().push(gateway.as_str());
         }
         if let Need::Proven(source) = *need {
@@ -58,25 +58,20 @@ mod tests {
 
     #[test]
     fn only_a_proven_source_replaces_one_that_no_gateway_needs() {
-        use Need::{Proven, Remembered, Unknown};
+        use Need::{Proven, Routed, Unknown};
         for (current, needs, change, is_final) in [
             (Some(UPLINK), &[Proven(TUNNEL)][..], Some(TUNNEL), true),
             (None, &[Proven(TUNNEL)], Some(TUNNEL), true),
             (Some(TUNNEL), &[Proven(TUNNEL)], None, true),
             (Some(UPLINK), &[Unknown], None, false),
-            (Some(UPLINK), &[Remembered(TUNNEL)], None, true),
+            (Some(UPLINK), &[Routed(TUNNEL)], None, true),
             (
                 Some(UPLINK),
                 &[Proven(TUNNEL), Unknown],
                 Some(TUNNEL),
                 false,
             ),
-            (
-                Some(UPLINK),
-                &[Proven(TUNNEL), Remembered(UPLINK)],
-                None,
-                true,
-            ),
+            (Some(UPLINK), &[Proven(TUNNEL), Routed(UPLINK)], None, true),
             (
                 None,
                 &[Proven(TUNNEL), Proven(UPLINK), Proven(UPLINK)],
@@ -106,7 +101,7 @@ mod tests {
             for _ in 0..20 {
                 let need = |&source: &Ipv4Addr| match random.bool() {
                     true => Need::Proven(source),
-                    false => Need::Remembered(source),
+                    false => Need::Routed(source),
                 };
                 let needs = named(&sources.iter().map(need).collect::<Vec<_>>());
                 if let Some(source) = plan(current, &needs).change {

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::HashSet;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use berth_conflist::cache::{self, Cached};
@@ -200,18 +200,10 @@ fn modified(path: &Path) -> Option<SystemTime> {
 }
 
 fn record(cached: &Cached, written: SystemTime, joined: Option<&Joined>) -> Record {
-    let request = Request {
-        container: &cached.container_id,
-        ifname: &cached.ifname,
-        netns: cached.netns.as_ref().map(PathBuf::from),
-        network: &cached.network,
-        pod: cached.pod.clone(),
-        result: &cached.result,
-        mappings: match joined {
-            Some(joined) if joined.maps_ports => cached.mappings.clone(),
-            _ => Vec::new(),
-        },
-    };
+    let mut request = Request::from(cached);
+    if !joined.is_some_and(|joined| joined.maps_ports) {
+        request.mappings.clear();
+    }
     Record {
         // A pod claimed its ports when it started, not now.
         claimed: since_boot().saturating_sub(written.elapsed().unwrap_or_default()),
