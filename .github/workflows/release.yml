@@ -51,6 +51,8 @@ jobs:
       packages: write
     env:
       GH_TOKEN: ${{ github.token }}
+      # The host of a container registry that takes this token.
+      REGISTRY: ${{ vars.REGISTRY }}
     steps:
       - uses: actions/checkout@v4
         with:
@@ -61,8 +63,8 @@ jobs:
           merge-multiple: true
       - name: Push the image
         run: |
-          repository=ghcr.io/${GITHUB_REPOSITORY,,}
-          buildah login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$GH_TOKEN"
+          repository=${REGISTRY:?set the repository variable REGISTRY}/${GITHUB_REPOSITORY,,}
+          buildah login "$REGISTRY" --username "$GITHUB_ACTOR" --password-stdin <<<"$GH_TOKEN"
           buildah manifest create release
           for archive in dist/berth-image-*.tar; do
             buildah manifest add release "oci-archive:$archive"
@@ -70,11 +72,11 @@ jobs:
           buildah manifest push --all release "docker://$repository:${GITHUB_REF_NAME#v}"
       - name: Push the chart
         run: |
-          repository=ghcr.io/${GITHUB_REPOSITORY,,}
+          repository=${REGISTRY:?set the repository variable REGISTRY}/${GITHUB_REPOSITORY,,}
           sed -i "s|repository: localhost/berth|repository: $repository|" install/chart/values.yaml
           install/render.sh >dist/berth.yaml
           helm package install/chart --destination dist
-          helm registry login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$GH_TOKEN"
+          helm registry login "$REGISTRY" --username "$GITHUB_ACTOR" --password-stdin <<<"$GH_TOKEN"
           helm push dist/berth-*.tgz "oci://${repository%/*}/charts"
       - name: Publish the release
         run: |
