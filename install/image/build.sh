@@ -14,6 +14,9 @@ command -v buildah >/dev/null || { echo "building the image needs buildah (Debia
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 # A private store: the build neither reads nor leaves anything in the user's own.
+# buildah takes a lock in its CNI folder even when it uses no network, so that one is private too.
+printf '[network]\nnetwork_config_dir = "%s"\n' "$work/cni" >"$work/containers.conf"
+export CONTAINERS_CONF=$work/containers.conf
 builder() { buildah --root "$work/store" --runroot "$work/run" --storage-driver vfs "$@"; }
 
 base=${BASE:-}
