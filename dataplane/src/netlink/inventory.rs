@@ -54,13 +54,7 @@ impl Inventory {
             (NFTA_RULE_TABLE, table.as_bytes()),
             (NFTA_RULE_CHAIN, chain.as_bytes()),
         ];
-        let request = request(
-            NFNL_SUBSYS_NFTABLES,
-            NFT_MSG_GETRULE,
-            NLM_F_DUMP,
-            family,
-            &filter,
-        );
+        let request = list_rules(family, &filter);
         Ok(!self
             .0
             .call("list an nftables chain", &request, |_| Ok(()))?
@@ -71,13 +65,7 @@ impl Inventory {
     pub fn mentions(&mut self, family: i32, table: &str, text: &str) -> Result<bool> {
         let (table, text) = (format!("{table}\0"), format!("{text}\0"));
         let filter = [(NFTA_RULE_TABLE, table.as_bytes())];
-        let request = request(
-            NFNL_SUBSYS_NFTABLES,
-            NFT_MSG_GETRULE,
-            NLM_F_DUMP,
-            family,
-            &filter,
-        );
+        let request = list_rules(family, &filter);
         let holds = |rule: &[u8]| Ok(rule.windows(text.len()).any(|part| part == text.as_bytes()));
         Ok((self.0.call("list an nftables table", &request, holds)?).contains(&true))
     }
@@ -149,4 +137,14 @@ fn request(
 
 fn name(payload: &[u8], kind: u16) -> String {
     text(attribute(payload.get(HEADER_BYTES..).unwrap_or_default(), kind).unwrap_or_default())
+}
+
+fn list_rules(family: i32, filter: &[(u16, &[u8])]) -> Request {
+    request(
+        NFNL_SUBSYS_NFTABLES,
+        NFT_MSG_GETRULE,
+        NLM_F_DUMP,
+        family,
+        filter,
+    )
 }
