@@ -127,10 +127,15 @@ impl Sandbox {
             call.ok();
         }
         self.unplug();
-        for path in [self.cache_file(), self.cache_path("cni-loopback", "lo")] {
+        for path in self.cache_files() {
             // A pod whose ADD failed has none.
             let _ = fs::remove_file(path);
         }
+    }
+
+    /// The loopback link has one too.
+    pub fn cache_files(&self) -> [PathBuf; 2] {
+        [self.cache_file(), self.cache_path("cni-loopback", "lo")]
     }
 
     pub fn cache_file(&self) -> PathBuf {

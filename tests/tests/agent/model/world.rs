@@ -1,11 +1,9 @@
-//! Random histories of a node, against the real kernel. The model is one line long: each port
-//! reaches the newest live pod that asked for it.
-//!
-//! `BERTH_SEED` and `BERTH_STEPS` choose another or a longer history.
+//! A node to which random things happen, and what must be true of it afterwards.
 
-use std::env;
-use std::time::Duration;
+use std::collections::VecDeque;
+use std::{fs, thread};
 
+use anyhow::{Result, ensure};
 use berth_tests::*;
 use fastrand::Rng;
 use serde_json::{Value, json};
@@ -14,40 +12,21 @@ const PORTS: [u16; 3] = [8080, 8081, 8082];
 const MOST_PODS: usize = 6;
 /// A little more than an ADD makes, so that most kills land and some come too late.
 const SYSTEM_CALLS: usize = 140;
-
-fn setting(name: &str, default: u64) -> u64 {
-    env::var(name).map_or(default, |text| text.parse().expect("a number"))
-}
-
-#[test]
-fn every_port_reaches_its_newest_live_owner() {
-    let (seed, steps) = (setting("BERTH_SEED", 1), setting("BERTH_STEPS", 150));
-    isolated_for(Duration::from_secs(180 + 2 * steps), || {
-        println!("BERTH_SEED={seed} BERTH_STEPS={steps}");
-        let node = Cluster::boot();
-        let mut world = World::new(&node, seed);
-        for step in 1..=steps {
-            print!("{step}: ");
-            world.step();
-            if world.random.u8(..4) == 0 {
-                world.check();
-            }
-        }
-        world.check();
-        world.end();
-    });
-}
+/// How much of its history a failure prints.
+const TOLD_LINES: usize = 300;
+/// How many pods end before a check looks for their traces.
+const MOST_ENDED: usize = 16;
 
 struct Member {
     sandbox: Sandbox,
     claims: Vec<(Proto, u16)>,
 }
 
-struct World<'a> {
+pub struct World<'a> {
     node: &'a Cluster,
     primary: StandIn,
-    random: Rng,
-    agent: Option<Agent>,
+    pub random: Rng,
+    pub agent: Option<Agent>,
     /// Oldest first.
     live: Vec<Member>,
     /// Gone without a DEL, which may still come.
@@ -56,10 +35,36 @@ struct World<'a> {
     /// UDP flows as old as the node, one for each port.
     flows: Vec<Connection>,
     born: usize,
+    history: History,
+}
+
+/// The latest things that happened, printed if the test fails.
+struct History {
+    seed: u64,
+    steps: u64,
+    lines: VecDeque<String>,
+}
+
+impl History {
+    fn tell(&mut self, news: impl AsRef<str>) {
+        if self.lines.len() == TOLD_LINES {
+            self.lines.pop_front();
+        }
+        (self.lines).push_back(format!("{}: {}", self.steps, news.as_ref()));
+    }
+}
+
+impl Drop for History {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            self.lines.iter().for_each(|line| println!("{line}"));
+        }
+        println!("BERTH_SEED={} BERTH_STEPS={}", self.seed, self.steps);
+    }
 }
 
 impl<'a> World<'a> {
-    fn new(node: &'a Cluster, seed: u64) -> Self {
+    pub fn new(node: &'a Cluster, seed: u64) -> Self {
         let mut primary = node.primary(Kind::CalicoVxlan);
         primary.finish();
         agent::configure(&json!({"routes": [{"dst": "10.71.0.0/16"}]}));
@@ -79,12 +84,19 @@ impl<'a> World<'a> {
             ended: Vec::new(),
             flows: PORTS.iter().map(flow).collect(),
             born: 0,
+            history: History {
+                seed,
+                steps: 0,
+                lines: VecDeque::new(),
+            },
         }
     }
 
-    fn step(&mut self) {
+    /// Anything but a start or an end of the agent.
+    pub fn step(&mut self) {
+        self.history.steps += 1;
         let some = !self.live.is_empty();
-        match self.random.u8(..20) {
+        match self.random.u8(..18) {
             0..6 if self.live.len() < MOST_PODS => self.add(),
             0..9 if some => self.delete(),
             9 if some => self.vanish(),
@@ -93,7 +105,7 @@ impl<'a> World<'a> {
             13..15 if some => self.flap_veth(),
             15 => self.flap_tunnel(),
             16 => self.rewrite_conflist(),
-            17..19 => self.toggle_agent(),
+
             _ => self.race(),
         }
         self.flows.iter().for_each(Connection::send);
@@ -114,7 +126,8 @@ impl<'a> World<'a> {
         }
         self.born += 1;
         let name = format!("pod{}", self.born);
-        println!("{name} asks for {}", Value::from(mappings.clone()));
+        self.history
+            .tell(format!("{name} asks for {}", Value::from(mappings.clone())));
         // Addresses come round again soon, as they do in a small block.
         let taken = |address: &String| {
             self.live
@@ -133,7 +146,8 @@ impl<'a> World<'a> {
     fn perhaps_kill(&mut self, verb: &str, sandbox: &Sandbox) -> bool {
         let (wanted, calls) = (self.random.u8(..3) == 0, self.random.usize(..SYSTEM_CALLS));
         if wanted {
-            println!("  its {verb} is killed after {calls} system calls");
+            self.history
+                .tell(format!("  its {verb} is killed after {calls} system calls"));
             let call = sandbox
                 .calls(verb, &Runtime::default().chain().unwrap())
                 .remove(0);
@@ -158,7 +172,8 @@ impl<'a> World<'a> {
     fn race(&mut self) {
         let new = self.create();
         let old = (!self.live.is_empty()).then(|| self.live.remove(0).sandbox);
-        println!("  beside a flush and the oldest pod's DEL");
+        self.history
+            .tell("  beside a flush and the oldest pod's DEL");
         let node = self.node;
         let jobs: [&(dyn Fn() + Sync); 3] = [
             &|| drop(new.sandbox.add().unwrap()),
@@ -178,7 +193,7 @@ impl<'a> World<'a> {
 
     fn delete(&mut self) {
         let sandbox = self.take_any();
-        println!("{} stops", sandbox.name);
+        self.history.tell(format!("{} stops", sandbox.name));
         self.perhaps_kill("DEL", &sandbox);
         sandbox.stop();
         self.ended.push(sandbox);
@@ -186,13 +201,15 @@ impl<'a> World<'a> {
 
     fn vanish(&mut self) {
         let sandbox = self.take_any();
-        println!("{} vanishes, leaving its cache file", sandbox.name);
+        self.history
+            .tell(format!("{} vanishes, leaving its cache file", sandbox.name));
         sandbox.unplug();
         self.vanished.push(sandbox);
     }
 
     fn collect(&mut self) {
-        println!("GC, then late DELs for the pods that vanished");
+        self.history
+            .tell("GC, then late DELs for the pods that vanished");
         let chain = Runtime::default().chain().unwrap();
         let valid = |member: &Member| json!({"containerID": member.sandbox.id, "ifname": "eth0"});
         let valid: Vec<_> = self.live.iter().map(valid).collect();
@@ -213,7 +230,7 @@ impl<'a> World<'a> {
     fn flush(&mut self) {
         let script =
             ["flush ruleset", "table inet berth; flush table inet berth"][self.random.usize(..2)];
-        println!("{script}");
+        self.history.tell(script);
         self.node.nft(script);
     }
 
@@ -221,13 +238,16 @@ impl<'a> World<'a> {
         let sandbox = &self.live[self.random.usize(..self.live.len())].sandbox;
         let veth = &sandbox.veth;
         let back = if self.random.bool() { "up" } else { "down" };
-        println!("{}'s veth goes down, and is left {back}", sandbox.name);
+        self.history.tell(format!(
+            "{}'s veth goes down, and is left {back}",
+            sandbox.name
+        ));
         self.node
             .ip(&format!("link set {veth} down; link set {veth} {back}"));
     }
 
     fn flap_tunnel(&mut self) {
-        println!("the tunnel is made anew");
+        self.history.tell("the tunnel is made anew");
         self.node.ip(&format!("link del {}", self.primary.device()));
         for step in [Step::Link, Step::Address, Step::Routes] {
             self.primary.take(step);
@@ -235,14 +255,15 @@ impl<'a> World<'a> {
     }
 
     fn rewrite_conflist(&mut self) {
-        println!("the primary rewrites its conflist");
+        self.history.tell("the primary rewrites its conflist");
         let mut conf = files::fixture("conflists/calico/10-calico.conflist");
         conf["plugins"][0]["mtu"] = self.random.u16(1300..1500).into();
         let write = [files::write, files::replace][self.random.usize(..2)];
         write(self.primary.conflist(), conf.to_string());
     }
 
-    fn toggle_agent(&mut self) {
+    pub fn toggle_agent(&mut self) {
+        self.history.steps += 1;
         let gently = self.random.bool();
         let (news, next) = match self.agent.take() {
             None => ("starts", Some(Agent::start())),
@@ -252,7 +273,7 @@ impl<'a> World<'a> {
             }
             Some(_) => ("is killed", None),
         };
-        println!("the agent {news}");
+        self.history.tell(format!("the agent {news}"));
         self.agent = next;
     }
 
@@ -264,8 +285,8 @@ impl<'a> World<'a> {
         newest.map_or(self.node, |member| &member.sandbox)
     }
 
-    fn check(&mut self) {
-        println!("check");
+    pub fn check(&mut self) {
+        self.history.tell("check");
         self.agent.get_or_insert_with(Agent::start);
         eventually(|| {
             for (port, proto) in PORTS
@@ -279,7 +300,7 @@ impl<'a> World<'a> {
             for Member { sandbox, .. } in &self.live {
                 sandbox.reaches(&self.node.client, Proto::Tcp, REMOTE, POD_PORT)?;
                 let route = sandbox.route_to(REMOTE);
-                anyhow::ensure!(
+                ensure!(
                     route["dst"] == "10.71.0.0/16",
                     "{} has only {route}",
                     sandbox.name
@@ -290,9 +311,29 @@ impl<'a> World<'a> {
         for (flow, port) in self.flows.iter().zip(PORTS) {
             flow.expect(self.owner((Proto::Udp, port)));
         }
+        if self.ended.len() >= MOST_ENDED {
+            eventually(|| self.ended_are_forgotten());
+            for sandbox in self.ended.drain(..) {
+                // Only a pod that vanished has left them.
+                sandbox
+                    .cache_files()
+                    .iter()
+                    .for_each(|file| drop(fs::remove_file(file)));
+            }
+        }
     }
 
-    fn end(mut self) {
+    /// By name alone, because their addresses may be other pods' by now.
+    fn ended_are_forgotten(&self) -> Result<()> {
+        let traces = format!("{}{:?}", self.node.ruleset(), files::names(files::RECORDS));
+        for sandbox in &self.ended {
+            let is_named = traces.contains(&sandbox.id[..12]);
+            ensure!(!is_named, "{} is still in {traces}", sandbox.name);
+        }
+        Ok(())
+    }
+
+    pub fn end(mut self) {
         while !self.live.is_empty() {
             self.delete();
         }
