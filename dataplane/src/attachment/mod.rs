@@ -122,8 +122,9 @@ impl Node {
         self.tolerate(self.store.retire(name));
         drop(lock);
         let record = record.or_else(|| self.store.read_retired(name));
-        if let Some(record) = record.as_ref().filter(|_| release.stale.is_empty()) {
-            release.stale = flows::reaching(&record.claim());
+        // Flows outlive the elements that a flush or a newer claim has taken.
+        if let Some(record) = &record {
+            release.stale.extend(flows::reaching(&record.claim()));
         }
         release.wait(&mut self.kernel)?;
         flows::flush(&mut self.kernel, &release.stale)?;

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use berth_conflist::entry::Protocol;
 
-use super::claims::Claim;
+use super::claims::{Claim, winners};
 use super::slot::Port;
 use crate::netlink::conntrack::{End, Flow};
 use crate::netlink::{Errno, Family, Kernel, Result};
@@ -35,6 +35,25 @@ pub fn reaching(claim: &Claim<'_>) -> BTreeSet<Stale> {
 
 /// Call it after the rules have changed. Flows to other machines' ports are left alone.
 pub fn flush(kernel: &mut Kernel, stale: &BTreeSet<Stale>) -> Result<()> {
+    flush_by(kernel, stale, Method::Cheapest)
+}
+
+/// Flushes what bypasses the winners of `claims`, for when a writer may have died between its
+/// transaction and its flush. Flows that are right are not disturbed.
+pub fn flush_leftovers(kernel: &mut Kernel, claims: &[Claim<'_>]) -> Result<()> {
+    let stale = (winners(claims).into_iter())
+        .filter(|(port, _)| port.protocol == Protocol::Udp)
+        .map(|(port, winner)| Stale::Bypassing(port, winner.target));
+    flush_by(kernel, &stale.collect(), Method::Exact)
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Method {
+    Cheapest,
+    Exact,
+}
+
+fn flush_by(kernel: &mut Kernel, stale: &BTreeSet<Stale>, method: Method) -> Result<()> {
     for family in Family::BOTH {
         let stale: Vec<_> = stale
             .iter()
@@ -43,14 +62,19 @@ pub fn flush(kernel: &mut Kernel, stale: &BTreeSet<Stale>) -> Result<()> {
             .collect();
         if !stale.is_empty() {
             // Without conntrack's netlink module old flows stay, which is no reason to fail a pod.
-            flush_family(kernel, family, &stale)
+            flush_family(kernel, family, &stale, method)
                 .or_else(|error| error.or(&[Errno::EINVAL, Errno::EOPNOTSUPP], ()))?;
         }
     }
     Ok(())
 }
 
-fn flush_family(kernel: &mut Kernel, family: Family, stale: &[Stale]) -> Result<()> {
+fn flush_family(
+    kernel: &mut Kernel,
+    family: Family,
+    stale: &[Stale],
+    method: Method,
+) -> Result<()> {
     let tracked = u64::from(kernel.netfilter()?.flow_count()?);
     if tracked == 0 {
         return Ok(());
@@ -82,7 +106,7 @@ fn flush_family(kernel: &mut Kernel, family: Family, stale: &[Stale]) -> Result<
         .flat_map(|stale| stale.deletes(&local))
         .take(affordable + 1)
         .collect();
-    if family == Family::V4 && deletes.len() <= affordable {
+    if method == Method::Cheapest && family == Family::V4 && deletes.len() <= affordable {
         let mut supported = true;
         for (port, end) in deletes {
             supported = supported && socket.delete_udp_flows(port, end)?;

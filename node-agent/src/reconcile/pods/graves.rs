@@ -4,6 +4,8 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use berth_dataplane::attachment::{Owner, Record, findings};
+use berth_dataplane::hostport::flows;
+use berth_dataplane::netlink::Kernel;
 
 use super::adopt::Strays;
 use super::roster::Roster;
@@ -23,9 +25,18 @@ impl Graves {
     pub fn tend(
         &mut self,
         roster: &Roster,
+        kernel: &mut Kernel,
         strays: &Strays,
         pass: &mut Pass<'_>,
     ) -> anyhow::Result<()> {
+        if pass.mode == Mode::Manage {
+            // Where a pod's elements went before it did, only its record knows of its flows.
+            let fresh = roster
+                .dead()
+                .filter(|record| !self.0.contains_key(&record.owner));
+            let stale = fresh.flat_map(|record| flows::reaching(&record.claim()));
+            flows::flush(kernel, &stale.collect())?;
+        }
         let earlier = std::mem::take(&mut self.0);
         for record in roster.dead().chain(strays.dead()) {
             if record.sandbox.is_cut_off() {

@@ -20,6 +20,7 @@ use berth_conflist::cache;
 use berth_conflist::chain::Active;
 use berth_conflist::entry::Entry;
 use berth_dataplane::attachment::{Record, findings};
+use berth_dataplane::hostport::flows;
 use berth_dataplane::netlink::{Kernel, Link};
 use berth_dataplane::watch::{Change, PodChange};
 use nix::poll::PollFd;
@@ -56,6 +57,8 @@ pub struct Pods {
     /// Pods' addresses that were seen without a record; portmap may have served them.
     unrecorded: HashSet<IpAddr>,
     portmap_has_rules: bool,
+    /// Not so at the start or after a failure, which may have come between a repair and its flush.
+    flows_are_flushed: bool,
     /// The last pass left something to report or retry, so the next may skip nothing.
     unsettled: bool,
     looked_everywhere: Instant,
@@ -89,6 +92,7 @@ impl Pods {
             watched: Vec::new(),
             unrecorded: HashSet::new(),
             portmap_has_rules: false,
+            flows_are_flushed: false,
             unsettled: true,
             looked_everywhere: Instant::now(),
         })
@@ -132,7 +136,14 @@ impl Pods {
         }
         let mut is_serving = true;
         if scope.files || scope.links || scope.heard.table || suspects_portmap {
+            let were_flushed = std::mem::take(&mut self.flows_are_flushed);
             is_serving = ports::keep(&mut self.roster, &mut self.kernel, &adopted, pass)?;
+            let manages = pass.mode == Mode::Manage;
+            if manages && !were_flushed {
+                let claims: Vec<_> = self.roster.live().into_iter().map(Record::claim).collect();
+                flows::flush_leftovers(&mut self.kernel, &claims)?;
+            }
+            self.flows_are_flushed = manages;
         }
         for record in self.roster.alive() {
             let is_due = scope.everything || unseen.contains(&record.owner);
@@ -177,7 +188,8 @@ impl Pods {
                 pass,
             )?;
         }
-        self.graves.tend(&self.roster, &self.strays, pass)
+        self.graves
+            .tend(&self.roster, &mut self.kernel, &self.strays, pass)
     }
 
     /// The legacy iptables backend raises no event, so the end of such a pod stands in for one.

@@ -1,9 +1,11 @@
 //! A node to which random things happen, and what must be true of it afterwards.
 
 use std::collections::VecDeque;
+use std::io::{self, ErrorKind};
+use std::time::Duration;
 use std::{fs, thread};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use berth_tests::*;
 use fastrand::Rng;
 use serde_json::{Value, json};
@@ -14,6 +16,8 @@ const MOST_PODS: usize = 6;
 const SYSTEM_CALLS: usize = 140;
 /// How much of its history a failure prints.
 const TOLD_LINES: usize = 300;
+/// For one try. A miss is tried again.
+const ANSWER: Duration = Duration::from_millis(200);
 /// How many pods end before a check looks for their traces.
 const MOST_ENDED: usize = 16;
 
@@ -70,10 +74,9 @@ impl<'a> World<'a> {
         agent::configure(&json!({"routes": [{"dst": "10.71.0.0/16"}]}));
         let agent = Agent::start();
         eventually(|| agent.answers("/readyz", 200));
-        let flow = |port: &u16| {
-            node.serve(NODE, *port);
-            node.client.connect(Proto::Udp, NODE, *port)
-        };
+        // The node serves no port: a late answer would start a flow of its own, which berth leaves be.
+        node.sysctl("ipv4/icmp_ratemask", "0");
+        let flow = |port: &u16| node.client.connect(Proto::Udp, NODE, *port);
         Self {
             node,
             primary,
@@ -277,12 +280,20 @@ impl<'a> World<'a> {
         self.agent = next;
     }
 
-    fn owner(&self, claim: (Proto, u16)) -> &Host {
-        let newest = self
-            .live
-            .iter()
-            .rfind(|member| member.claims.contains(&claim));
-        newest.map_or(self.node, |member| &member.sandbox)
+    /// Whether the answer is that of the newest live claimant, or else of the node.
+    fn judge(&self, claim: (Proto, u16), answer: io::Result<Answer>) -> Result<()> {
+        let newest = (self.live.iter()).rfind(|member| member.claims.contains(&claim));
+        let wanted = newest.map_or(&self.node.name, |member| &member.sandbox.name);
+        let who = match &answer {
+            Ok(answer) => Some(&answer.who),
+            Err(error) if error.kind() == ErrorKind::ConnectionRefused => Some(&self.node.name),
+            Err(_) => None,
+        };
+        ensure!(
+            who == Some(wanted),
+            "{claim:?}: wanted {wanted}, got {answer:?}"
+        );
+        Ok(())
     }
 
     pub fn check(&mut self) {
@@ -293,9 +304,8 @@ impl<'a> World<'a> {
                 .into_iter()
                 .flat_map(|port| Proto::BOTH.map(|proto| (port, proto)))
             {
-                self.node
-                    .client
-                    .reaches(self.owner((proto, port)), proto, NODE, port)?;
+                let answer = self.node.client.ask_within(ANSWER, proto, NODE, port);
+                self.judge((proto, port), answer)?;
             }
             for Member { sandbox, .. } in &self.live {
                 sandbox.reaches(&self.node.client, Proto::Tcp, REMOTE, POD_PORT)?;
@@ -309,7 +319,10 @@ impl<'a> World<'a> {
             Ok(())
         });
         for (flow, port) in self.flows.iter().zip(PORTS) {
-            flow.expect(self.owner((Proto::Udp, port)));
+            eventually(|| {
+                self.judge((Proto::Udp, port), flow.ask_within(ANSWER))
+                    .context("on the old flow")
+            });
         }
         if self.ended.len() >= MOST_ENDED {
             eventually(|| self.ended_are_forgotten());

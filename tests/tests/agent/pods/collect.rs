@@ -128,3 +128,21 @@ fn a_container_that_no_host_veth_leads_to_keeps_portmaps_rules() {
         });
     });
 }
+
+#[test]
+fn a_dead_pods_udp_flows_go_although_a_flush_took_its_elements_first() {
+    isolated(|| {
+        let node = node_with(Kind::Flannel);
+        node.serve(NODE, 8080);
+        let dead = node.pod("dead").ports([udp(8080)]).start();
+        let flow = node.client.connect(Proto::Udp, NODE, 8080);
+        flow.expect(&dead);
+        node.flush_ruleset();
+        dead.unplug();
+        node.pod("other").ports([tcp(9000)]).start();
+        assert!(flow.ask_within(poll::STEADY).is_err());
+
+        let _agent = join();
+        flow.expect(&node);
+    });
+}

@@ -290,3 +290,24 @@ fn a_pod_whose_bridge_is_gone_is_named() {
         eventually(|| finding(&agent, "pod-unplugged"));
     });
 }
+
+#[test]
+fn a_repair_that_was_cut_short_before_its_flush_of_udp_flows_is_finished() {
+    isolated(|| {
+        let node = node_with(Kind::Flannel);
+        node.serve(NODE, 8080);
+        let web = node.pod("web").ports([udp(8080)]).start();
+        node.nft("delete element inet berth to_port4 { udp . 8080 }");
+        let flow = node.client.connect(Proto::Udp, NODE, 8080);
+        flow.expect(&node);
+        let (owner, address) = (&files::names(files::RECORDS)[0], web.address());
+        node.nft(&format!(
+            "add element inet berth to_port4 {{ udp . 8080 comment \"{owner}\" : {address} . 80 }}"
+        ));
+        web.call("CHECK").ok();
+        flow.expect(&node);
+
+        let _agent = join();
+        flow.expect(&web);
+    });
+}
