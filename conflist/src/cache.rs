@@ -2,7 +2,7 @@
 //!
 //! A record outlives a reboot and a failed DEL, so it does not prove that its pod lives.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -105,11 +105,16 @@ pub fn file_name(network: &str, container_id: &str, ifname: &str) -> OsString {
 /// Spares reading the runtimes' records with these names.
 pub fn list_except(cache: &Path, known: &HashSet<OsString>) -> Listing {
     let mut listing = Listing::default();
-    let mut delegates = listing.read(&cache.join(MULTUS), &HashSet::new());
+    let delegates = listing.read(&cache.join(MULTUS), &HashSet::new());
+    let attachment = |record: &Cached| (record.container_id.clone(), record.ifname.clone());
+    let mut delegates: HashMap<_, _> = (delegates.into_iter().rev())
+        .map(|delegate| (attachment(&delegate), delegate))
+        .collect();
     for folder in RUNTIMES {
         for mut record in listing.read(&cache.join(folder), known) {
             if wrappers::is_multus(Network(&record.chain)) {
-                record = behind_multus(record, &mut delegates);
+                let delegate = delegates.remove(&attachment(&record));
+                record = behind_multus(record, delegate);
             }
             listing.attachments.push(record);
         }
@@ -117,12 +122,8 @@ pub fn list_except(cache: &Path, known: &HashSet<OsString>) -> Listing {
     listing
 }
 
-fn behind_multus(mut record: Cached, delegates: &mut Vec<Cached>) -> Cached {
-    let same = |delegate: &Cached| {
-        delegate.container_id == record.container_id && delegate.ifname == record.ifname
-    };
-    if let Some(index) = delegates.iter().position(same) {
-        let delegate = delegates.swap_remove(index);
+fn behind_multus(mut record: Cached, delegate: Option<Cached>) -> Cached {
+    if let Some(delegate) = delegate {
         (record.network, record.chain) = (delegate.network, delegate.chain);
     } else if let Some((_, embedded)) = wrappers::embedded(&record.chain) {
         (record.network, record.chain) = (embedded.name().to_owned(), embedded.0.clone());
@@ -139,8 +140,8 @@ impl Listing {
         });
         let mut records = Vec::new();
         for path in files {
-            let text = file::read_text_up_to(&path, file::MAX_CALL_MIB).map_err(Cause::from);
-            match text.and_then(|text| Cached::parse(&path, &text)) {
+            let bytes = file::read(&path, file::MAX_CALL_MIB).map_err(Cause::from);
+            match bytes.and_then(|bytes| Cached::parse(&path, bytes)) {
                 Ok(record) if Network(&record.chain).is_loopback() => {}
                 Ok(record) => records.push(record),
                 Err(cause) => self.note(&path, cause),
@@ -166,7 +167,9 @@ fn records_in(folder: &Path, known: &HashSet<OsString>) -> io::Result<Vec<PathBu
             files.push(entry.path());
         }
         if files.len() > MAX_RECORDS {
-            return Err(io::Error::other(format!("more than {MAX_RECORDS} records")));
+            return Err(io::Error::other(format!(
+                "more than the limit of {MAX_RECORDS} records"
+            )));
         }
     }
     files.sort();
@@ -174,9 +177,9 @@ fn records_in(folder: &Path, known: &HashSet<OsString>) -> io::Result<Vec<PathBu
 }
 
 impl Cached {
-    /// `file` only says where `text` came from.
-    pub fn parse(file: &Path, text: &str) -> Result<Self, Cause> {
-        let record: Value = serde_json::from_str(text)?;
+    /// `file` only says where `bytes` came from.
+    pub fn parse(file: &Path, bytes: impl AsRef<[u8]>) -> Result<Self, Cause> {
+        let record: Value = serde_json::from_slice(bytes.as_ref())?;
         json::required(&record, "kind", |kind| match json::text(kind)? {
             KIND => Ok(()),
             _ => Err(Invalid::new(kind, format!("want {KIND}"))),

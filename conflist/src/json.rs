@@ -20,16 +20,12 @@ pub struct Invalid {
 
 impl Invalid {
     pub fn new(value: &Value, problem: impl Display) -> Self {
-        let mut shown = match value {
-            Value::Null => "missing".to_owned(),
-            value => value.to_string(),
-        };
-        if let Some((cut, _)) = shown.char_indices().nth(SHOWN_CHARS) {
-            shown.replace_range(cut.., "...");
-        }
         Self {
             key: String::new(),
-            value: shown,
+            value: match value {
+                Value::Null => "missing".to_owned(),
+                value => excerpt(&value.to_string()),
+            },
             problem: problem.to_string(),
         }
     }
@@ -39,6 +35,14 @@ impl Invalid {
         let joined = self.key.is_empty() || self.key.starts_with('[');
         self.key = format!("{parent}{}{}", if joined { "" } else { "." }, self.key);
         self
+    }
+}
+
+/// The start of a user's text, short enough for a message.
+pub fn excerpt(text: &str) -> String {
+    match text.char_indices().nth(SHOWN_CHARS) {
+        Some((cut, _)) => [&text[..cut], "..."].concat(),
+        None => text.to_owned(),
     }
 }
 

@@ -1,5 +1,6 @@
 //! What earlier plugins of a chain report, in every version from 0.3.0.
 
+use std::collections::HashSet;
 use std::net::IpAddr;
 
 use ipnetwork::IpNetwork;
@@ -106,13 +107,14 @@ pub fn extend(previous: &mut Value, version: Version, routes: &[Route]) {
     }
     let slot = result.entry("routes").or_insert(Value::Null);
     let mut listed = slot.as_array().cloned().unwrap_or_default();
+    let mut seen: HashSet<Value> = listed.iter().cloned().collect();
     for route in routes {
         let route = match (version >= Version::V1_1_0, route.gw) {
             (true, _) => json!(route),
             (false, Some(gw)) => json!({ "dst": route.dst, "gw": gw }),
             (false, None) => json!({ "dst": route.dst }),
         };
-        if !listed.contains(&route) {
+        if seen.insert(route.clone()) {
             listed.push(route);
         }
     }

@@ -43,7 +43,7 @@ pub fn get(address: SocketAddr, path: &str, limit: Duration) -> io::Result<Respo
 }
 
 /// The response, once it is whole: by its stated length, or else by the connection's end.
-fn parse(bytes: &[u8], ended: bool) -> io::Result<Option<Response>> {
+pub fn parse(bytes: &[u8], ended: bool) -> io::Result<Option<Response>> {
     let mut headers = [httparse::EMPTY_HEADER; 32];
     let mut head = httparse::Response::new(&mut headers);
     let parsed = head.parse(bytes).map_err(io::Error::other)?;

@@ -9,12 +9,14 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
-use berth_conflist::file::remove_if_present;
+use berth_conflist::file::{self, remove_if_present};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 /// The format of a record's file.
 const VERSION: u32 = 1;
+/// More than the largest call makes.
+const MAX_RECORD_MIB: u64 = 2 * file::MAX_CALL_MIB;
 /// Far longer than any writer needs, so the lock is given up on only if its holder is frozen.
 const LOCK_PATIENCE: Duration = Duration::from_secs(10);
 /// Each of the two logs holds about 4,000 names.
@@ -80,7 +82,7 @@ impl Store {
 
     pub fn read<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
         let path = self.records_folder().join(name);
-        let Some(bytes) = if_present(fs::read(&path)).map_err(at(&path))? else {
+        let Some(bytes) = if_present(file::read(&path, MAX_RECORD_MIB)).map_err(at(&path))? else {
             return Ok(None);
         };
         let read = match serde_json::from_slice(&bytes) {

@@ -3,8 +3,10 @@
 use serde_json::{Map, Value};
 
 use super::BERTH;
-use crate::json;
 use crate::version::Version;
+use crate::{file, json};
+
+const MAX_PLUGINS: usize = 256;
 
 /// Why a file cannot be loaded.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -19,6 +21,8 @@ pub enum Defect {
     Syntax(String),
     #[error("{0}")]
     Shape(&'static str),
+    #[error("lists more than the limit of {MAX_PLUGINS} plugins")]
+    TooManyPlugins,
 }
 
 /// A file that a runtime can load.
@@ -32,6 +36,8 @@ pub struct Config {
 impl Config {
     /// The extension of `name` decides between a list and a single plugin, as it does for runtimes.
     pub fn parse(name: &str, text: &str) -> Result<Self, Defect> {
+        file::check_size(text.len() as u64, file::MAX_CONFIG_MIB)
+            .map_err(|error| Defect::Unreadable(error.to_string()))?;
         if text.trim().is_empty() {
             return Err(Defect::Empty);
         }
@@ -55,6 +61,7 @@ impl Config {
         };
         match fault {
             Some(fault) => Err(Defect::Shape(fault)),
+            None if network.plugins().len() > MAX_PLUGINS => Err(Defect::TooManyPlugins),
             None => Ok(Self {
                 name: name.to_owned(),
                 text: text.to_owned(),

@@ -90,7 +90,7 @@ impl Folder {
                     .extend(File::read(path, &name, stem(&name)));
             }
             if folder.files.len() + folder.set_aside.len() > MAX_CONFIGS {
-                let excess = format!("it holds more than {MAX_CONFIGS} configs");
+                let excess = format!("it holds more than the limit of {MAX_CONFIGS} configs");
                 return Err(failed(io::Error::other(excess)));
             }
         }

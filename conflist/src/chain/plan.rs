@@ -117,6 +117,17 @@ fn not_editable(config: &Config, why: impl Into<String>) -> Problem {
     }
 }
 
+/// A file that berth could not read back, it could neither keep up to date nor take its entry out of.
+fn readable(from: &Config, name: &str, text: String) -> Result<String, Problem> {
+    match Config::parse(name, &text) {
+        Ok(_) => Ok(text),
+        Err(defect) => Err(not_editable(
+            from,
+            format!("with berth's entry it {defect}"),
+        )),
+    }
+}
+
 impl<'a> Planner<'a> {
     fn place(&mut self) -> Result<Placement, Problem> {
         let first = self.folder.others().next();
@@ -286,8 +297,8 @@ impl<'a> Planner<'a> {
         let (list, portmap_kept) = derive(&ingredients, self.settings);
         self.note_portmap(source, portmap_kept);
         if folder.ours().is_none_or(|ours| ours.json != list) {
-            self.draft
-                .write(DERIVED, format!("{list:#}\n"), &source.name);
+            let text = readable(source, DERIVED, format!("{list:#}\n"))?;
+            self.draft.write(DERIVED, text, &source.name);
         }
         for config in folder.configs() {
             if InPlace::of(config.network()).is_some() {
@@ -314,7 +325,10 @@ impl<'a> Planner<'a> {
         if renewed != *embedded.0
             && let Some(text) = splice::replace(&multus.text, at, &renewed)
         {
-            self.draft.write(&multus.name, text, &multus.name);
+            match readable(multus, &multus.name, text) {
+                Ok(text) => self.draft.write(&multus.name, text, &multus.name),
+                Err(problem) => self.problems.push(problem),
+            }
         }
     }
 
@@ -369,8 +383,10 @@ impl<'a> Planner<'a> {
         )
         .ok_or_else(|| not_editable(config, "its berth entry was changed by hand"))?;
         if renames {
+            let text = readable(config, &list_name(config), text)?;
             return Ok((self.draft.write_list(config, text), portmap_kept));
         }
+        let text = readable(config, &config.name, text)?;
         self.draft.write(&config.name, text, &config.name);
         Ok((config.name.clone(), portmap_kept))
     }

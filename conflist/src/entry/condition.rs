@@ -6,10 +6,11 @@ use ipnetwork::IpNetwork;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::json::{self, Invalid};
+use crate::json::{self, Invalid, excerpt};
 
-const MAX_WORDS: usize = 1024;
-const MAX_VALUES: usize = 1024;
+const MAX_TESTS: usize = 1024;
+/// In all the tests of one family. Each becomes a rule.
+const MAX_VALUES: usize = 8192;
 const SUPPORTED: &str = "berth matches source, destination and input link";
 
 /// One test that a new connection must pass.
@@ -38,15 +39,29 @@ pub struct LinkPattern {
 type Words<'a> = Peekable<std::vec::IntoIter<&'a str>>;
 
 pub(super) fn parse(entry: &Value, key: &str, ipv6: bool) -> Result<Vec<Condition>, Invalid> {
-    let words = json::list(entry, key, MAX_WORDS, json::text)?;
+    let words = json::list(entry, key, usize::MAX, json::text)?;
     let conditions = match words.first() {
         Some(first) if first.starts_with(['-', '!']) => iptables(words, ipv6),
         // portmap joins these words into one rule, so one string may hold several.
         _ => nftables(&words.join(" "), ipv6),
     };
-    conditions.map_err(|problem| {
+    conditions.and_then(within_limits).map_err(|problem| {
         Invalid::new(json::get(entry, key).unwrap_or(&Value::Null), problem).within(key)
     })
+}
+
+fn within_limits(conditions: Vec<Condition>) -> Result<Vec<Condition>, String> {
+    let values = conditions.iter().map(|condition| match &condition.subject {
+        Subject::Source(networks) | Subject::Destination(networks) => networks.len(),
+        Subject::InputLink(links) => links.len(),
+    });
+    if conditions.len() > MAX_TESTS {
+        Err(format!("the limit is {MAX_TESTS} tests"))
+    } else if values.sum::<usize>() > MAX_VALUES {
+        Err(format!("the limit is {MAX_VALUES} values"))
+    } else {
+        Ok(conditions)
+    }
 }
 
 fn iptables(words: Vec<&str>, ipv6: bool) -> Result<Vec<Condition>, String> {
@@ -78,9 +93,7 @@ fn nftables(rule: &str, ipv6: bool) -> Result<Vec<Condition>, String> {
         rule.replace(mark, &format!(" {mark} "))
     });
     let words: Vec<_> = spaced.split_whitespace().collect();
-    if words.len() > 2 * MAX_VALUES {
-        return Err(format!("the limit is {MAX_VALUES} values"));
-    }
+
     let mut words = words.into_iter().peekable();
     let mut conditions = Vec::new();
     while let Some(first) = words.next() {
@@ -136,14 +149,11 @@ fn networks<'a>(
     ipv6: bool,
 ) -> Result<Vec<IpNetwork>, String> {
     let family = if ipv6 { "IPv6" } else { "IPv4" };
-    let networks = values.enumerate().map(|(index, text)| {
-        if index >= MAX_VALUES {
-            return Err(format!("the limit is {MAX_VALUES} values"));
-        }
+    let networks = values.map(|text| {
         (text.parse::<IpNetwork>().ok())
             .filter(|network| network.is_ipv6() == ipv6)
             .and_then(|network| IpNetwork::new(network.network(), network.prefix()).ok())
-            .ok_or_else(|| format!("{text:?} is not an {family} address or network"))
+            .ok_or_else(|| format!("{:?} is not an {family} address or network", excerpt(text)))
     });
     networks.collect()
 }
@@ -153,7 +163,7 @@ fn link(text: &str, wildcard: char) -> Result<LinkPattern, String> {
     let name = stem.unwrap_or(text);
     // `@name` and `$name` refer to a set or a variable of portmap's own table.
     if !super::is_link_name(name) || name.starts_with(['@', '$']) {
-        return Err(format!("{text:?} is not a link name"));
+        return Err(format!("{:?} is not a link name", excerpt(text)));
     }
     Ok(LinkPattern {
         name: name.to_owned(),
@@ -162,5 +172,5 @@ fn link(text: &str, wildcard: char) -> Result<LinkPattern, String> {
 }
 
 fn unsupported(word: &str) -> String {
-    format!("{word:?} is not supported; {SUPPORTED}")
+    format!("{:?} is not supported; {SUPPORTED}", excerpt(word))
 }

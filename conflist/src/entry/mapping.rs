@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::json::{self, Invalid};
 
 /// Every port, over both TCP and UDP.
-pub const MAX_MAPPINGS: usize = 131_072;
+const MAX_MAPPINGS: usize = 131_072;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

@@ -10,8 +10,8 @@ use serde_json::Value;
 
 pub use self::condition::{Condition, LinkPattern, Subject};
 pub use self::gate::{Gate, PrimaryName};
-pub use self::mapping::{MAX_MAPPINGS, Mapping, Protocol, mappings};
-pub use self::route::{IPV6_PRIORITY, MAIN_TABLE, MAX_ROUTES, Route};
+pub use self::mapping::{Mapping, Protocol, mappings};
+pub use self::route::{IPV6_PRIORITY, MAIN_TABLE, Route};
 use crate::json::{self, Invalid};
 
 /// An entry's settings. Keys match in any letter case, and unknown ones are ignored.

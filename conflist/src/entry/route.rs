@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::json::{self, Invalid};
 
-pub const MAX_ROUTES: usize = 4096;
+const MAX_ROUTES: usize = 4096;
 pub const MAIN_TABLE: u32 = 254;
 /// What IPv6 gives a route that names no priority.
 pub const IPV6_PRIORITY: u32 = 1024;
@@ -47,7 +47,9 @@ impl Route {
         let mut fields = value.as_object().into_iter().flatten();
         if let Some((key, field)) = fields.find(|(key, _)| !is_known(key)) {
             let problem = format!("a route has only {}", KEYS.join(", "));
-            return Err(Invalid::new(field, problem).within(&key.escape_debug().to_string()));
+            return Err(
+                Invalid::new(field, problem).within(&json::excerpt(key).escape_debug().to_string())
+            );
         }
         // Go writes an unset number as 0.
         let number = |key, least, most| match json::get(value, key) {

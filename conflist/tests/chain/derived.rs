@@ -170,7 +170,7 @@ fn a_broken_source_is_named_with_its_cause() {
         (good.replace("\"name\"", "\"Name\""), "no `name`"),
         (good.replace("\"type\"", "\"kind\""), "without a `type`"),
         (r#"{"name":"a","plugins":[]}"#.into(), "no plugin"),
-        (good.clone() + &" ".repeat(1 << 20), "larger than 1 MiB"),
+        (good.clone() + &" ".repeat(2 << 20), "limit of 2 MiB"),
     ] {
         let node = Node::empty();
         node.write(FLANNEL, &text);

@@ -43,7 +43,7 @@ impl Hold {
 
     /// When the present outage first held a pod, on the boot clock.
     pub fn since(&self) -> Option<Duration> {
-        let stored: Stored = serde_json::from_slice(&fs::read(&self.path).ok()?).ok()?;
+        let stored: Stored = serde_json::from_str(&file::read_text(&self.path).ok()?).ok()?;
         (stored.version == VERSION && stored.since <= since_boot()).then_some(stored.since)
     }
 

@@ -108,7 +108,7 @@ impl NetfilterSocket {
 }
 
 impl Flow {
-    fn parse(flow: &[u8]) -> Option<Self> {
+    pub fn parse(flow: &[u8]) -> Option<Self> {
         let identity = attributes(flow).filter_map(|(kind, value)| match kind {
             TUPLE_ORIG => Some(DefaultNla::new(kind | NLA_F_NESTED, value.into())),
             ID | ZONE => Some(DefaultNla::new(kind, value.into())),

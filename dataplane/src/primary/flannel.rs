@@ -1,7 +1,5 @@
 //! flannel, and Canal, which is Calico's veths over flannel's routes.
 
-use std::path::Path;
-
 use berth_conflist::entry::PrimaryName;
 use berth_conflist::file;
 use ipnetwork::IpNetwork;
@@ -48,17 +46,20 @@ pub struct Lease {
 impl Lease {
     /// Empty while flannel has written none.
     pub fn read() -> Self {
-        Self::parse(&file::read_text(Path::new(SUBNET_ENV)).unwrap_or_default())
+        Self::parse(&file::read_lossy(SUBNET_ENV))
     }
 
     pub fn parse(text: &str) -> Self {
         let mut lease = Self::default();
         for (key, value) in text.lines().filter_map(|line| line.split_once('=')) {
+            // People write this file by hand too, and flanneld reads it as a dotenv file.
+            let value = value.split('#').next().unwrap_or_default();
+            let value = value.trim().trim_matches(['"', '\'']);
             let list = match key.trim() {
                 "FLANNEL_NETWORK" | "FLANNEL_IPV6_NETWORK" => &mut lease.networks,
                 "FLANNEL_SUBNET" | "FLANNEL_IPV6_SUBNET" => &mut lease.subnets,
                 "FLANNEL_MTU" => {
-                    lease.mtu = value.trim().parse().ok();
+                    lease.mtu = value.parse().ok();
                     continue;
                 }
                 _ => continue,
@@ -70,5 +71,17 @@ impl Lease {
             );
         }
         lease
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lease_may_have_quotes_and_comments() {
+        let lease = Lease::parse("FLANNEL_NETWORK=\"10.244.0.0/16\" # ours\r\nFLANNEL_MTU='1450'");
+        assert_eq!(lease.networks, ["10.244.0.0/16".parse().unwrap()]);
+        assert_eq!(lease.mtu, Some(1450));
     }
 }

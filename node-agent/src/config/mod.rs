@@ -3,13 +3,13 @@
 mod fabric;
 mod flags;
 mod target;
+pub mod yaml;
 
 use std::collections::BTreeSet;
-use std::fmt;
-use std::fs::{self, File};
-use std::io::{self, Read};
+
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::{fmt, io};
 
 use berth_conflist::entry::Route;
 use serde::{Deserialize, Deserializer, Serialize, de};
@@ -19,7 +19,6 @@ pub use fabric::Fabric;
 pub use flags::Flags;
 pub use target::{Destination, PodSelector, Probe, Target};
 
-const MAX_FILE_BYTES: u64 = 256 * 1024;
 const MAX_TARGETS: usize = 64;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -78,7 +77,7 @@ impl Config {
 
     /// `file` only names the text's origin in an error.
     pub fn parse(file: &Path, text: &str) -> Result<Self, Error> {
-        match serde_saphyr::from_str::<Option<Self>>(text) {
+        match yaml::strict::<Option<Self>>(text) {
             Ok(config) => Ok(config.unwrap_or_default()),
             Err(error) => Err(Error::Invalid {
                 file: file.to_owned(),
@@ -92,26 +91,7 @@ impl Config {
 
 /// The text of a config file.
 pub fn read(file: &Path) -> Result<String, Error> {
-    let text = || {
-        // Opening a pipe would block the loop.
-        if !fs::metadata(file)?.is_file() {
-            return Err(io::Error::other("not a regular file"));
-        }
-        let mut bytes = Vec::new();
-        File::open(file)?
-            .take(MAX_FILE_BYTES + 1)
-            .read_to_end(&mut bytes)?;
-        if bytes.len() as u64 > MAX_FILE_BYTES {
-            let limit = MAX_FILE_BYTES / 1024;
-            return Err(io::Error::other(format!(
-                "larger than the limit of {limit} KiB"
-            )));
-        }
-        String::from_utf8(bytes).map_err(|error| {
-            io::Error::other(format!("not UTF-8 text ({error}); save it as UTF-8"))
-        })
-    };
-    text().map_err(|cause| Error::Unreadable {
+    berth_conflist::file::read_text(file).map_err(|cause| Error::Unreadable {
         file: file.to_owned(),
         cause,
     })

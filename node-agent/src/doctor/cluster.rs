@@ -13,6 +13,7 @@ use kube::{Api, Client, ResourceExt};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use crate::config::yaml;
 use crate::host::cidrs::Cidrs;
 use crate::host::processes::flag;
 use crate::kube::{Failure, ask, each};
@@ -223,9 +224,9 @@ async fn ranges(client: &Client) -> Vec<[String; 3]> {
     let kubeadm =
         ask(Api::<ConfigMap>::namespaced(client.clone(), "kube-system").get("kubeadm-config"))
             .await;
-    let config = kubeadm.ok().and_then(|map| {
-        serde_saphyr::from_str::<Value>(map.data?.get("ClusterConfiguration")?).ok()
-    });
+    let config = kubeadm
+        .ok()
+        .and_then(|map| yaml::foreign::<Value>(map.data?.get("ClusterConfiguration")?));
     found.extend(config.map(|config| {
         let networking = &config["networking"];
         [

@@ -12,6 +12,7 @@ pub enum Code {
     BridgeAddressStale,
     ConfigBroken,
     ConfigStale,
+    RuntimeConfigBroken,
     PluginMissing,
     CniVersionTooNew,
     TwoCnis,

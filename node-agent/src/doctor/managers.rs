@@ -1,9 +1,10 @@
 //! What the host's network managers have been told to leave alone.
 
 use std::collections::BTreeSet;
-use std::fs;
+
 use std::path::{Path, PathBuf};
 
+use berth_conflist::file;
 use berth_dataplane::primary::footprint::fits;
 
 use crate::host::files_in;
@@ -29,25 +30,19 @@ pub struct Managers {
 impl Managers {
     pub fn read(node: &Observed) -> Self {
         let runs = |name| node.processes.iter().any(|process| process.name == name);
-        let has_line = |path: String, wanted| {
-            fs::read_to_string(path).is_ok_and(|text| text.lines().any(|line| line == wanted))
-        };
+        let has_line =
+            |path: String, wanted| file::read_lossy(path).lines().any(|line| line == wanted);
         let mut managers = Self::default();
         if runs("NetworkManager") {
             let config = Config::read(
                 "NetworkManager/NetworkManager.conf",
                 "NetworkManager/conf.d",
             );
-            let unmanaged: Vec<_> = config
-                .values("unmanaged-devices")
-                .flat_map(|list| list.split([';', ',']))
-                .collect();
+            let unmanaged = config.list("unmanaged-devices");
             let links = node.links.values().filter(|link| {
                 let named = |spec: &&str| {
-                    fits(
-                        spec.trim().trim_start_matches("interface-name:"),
-                        &link.name,
-                    )
+                    let pattern = spec.trim_start_matches("interface-name:");
+                    fits(pattern.trim_start_matches(['~', '=']), &link.name)
                 };
                 !unmanaged.iter().any(named)
                     && !has_line(
@@ -63,7 +58,7 @@ impl Managers {
         if runs("systemd-networkd") {
             let config = Config::read("systemd/networkd.conf", "systemd/networkd.conf.d");
             let is_on = |key| {
-                !config.values(key).last().is_some_and(|value| {
+                !config.list(key).last().is_some_and(|value| {
                     ["no", "false", "off", "0"].contains(&&*value.to_ascii_lowercase())
                 })
             };
@@ -93,21 +88,40 @@ impl Config {
         let files = [PathBuf::from(format!("/etc/{main}"))]
             .into_iter()
             .chain(drop_ins);
-        Self(
-            files
-                .filter_map(|file| fs::read_to_string(file).ok())
-                .collect(),
-        )
+        Self(files.map(file::read_lossy).collect())
     }
 
-    fn values(&self, wanted: &str) -> impl Iterator<Item = &str> {
-        let pairs = self
-            .0
-            .iter()
-            .flat_map(|text| text.lines())
-            .filter_map(|line| line.split_once('='));
-        pairs
-            .filter(move |(key, _)| key.trim().trim_end_matches('+') == wanted)
-            .map(|(_, value)| value.trim())
+    /// A key's items, once each `=`, `+=` and `-=` has had its turn.
+    fn list(&self, wanted: &str) -> Vec<&str> {
+        let lines = self.0.iter().flat_map(|text| text.lines());
+        let mut list = Vec::new();
+        for (key, value) in lines.filter_map(|line| line.split_once('=')) {
+            let items: Vec<_> = value.split([';', ',']).map(str::trim).collect();
+            match key.trim().strip_prefix(wanted) {
+                Some("") => list = items,
+                Some("+") => list.extend(items),
+                Some("-") => list.retain(|item| !items.contains(item)),
+                _ => {}
+            }
+        }
+        list
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_later_file_replaces_a_list_unless_it_adds_or_takes() {
+        let files = [
+            "key=a\r\n",
+            "key = b;c\n#key=d",
+            "key+=e, f\nkey-=c\nkeys=g",
+        ];
+        assert_eq!(
+            Config(files.map(String::from).into()).list("key"),
+            ["b", "e", "f"]
+        );
     }
 }

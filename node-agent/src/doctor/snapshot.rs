@@ -316,7 +316,7 @@ impl Calico {
 
 /// The file also holds BGP passwords.
 fn router_id(bird_config: &Path) -> Option<IpAddr> {
-    let text = berth_conflist::file::read_text(bird_config).ok()?;
+    let text = berth_conflist::file::read_lossy(bird_config);
     text.lines().find_map(|line| {
         line.strip_prefix("router id ")?
             .trim_end_matches(';')

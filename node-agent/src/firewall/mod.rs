@@ -15,6 +15,8 @@ use std::collections::{BTreeMap, HashSet};
 use std::{fmt, io};
 
 pub use iptables::TABLES as IPTABLES_TABLES;
+pub use iptables::parse::table as parse_iptables;
+pub use nftables::parse::table as parse_nftables;
 pub use tables::may_have_comment;
 pub use trace::{Fate, IPIP as IPIP_PROTOCOL, Packet, Place};
 

@@ -1,16 +1,21 @@
 //! The cluster's pod and service ranges, each with the place where it was found.
 
 use std::collections::BTreeMap;
+use std::fmt;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
-use std::{fmt, fs};
 
 use berth_conflist::entry::PrimaryName;
+use berth_conflist::file;
 use berth_dataplane::primary::{Lease, SUBNET_ENV};
 use ipnetwork::IpNetwork;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::files_in;
 use super::processes::{self, Process};
+use crate::config::yaml;
 use crate::output::printable;
 
 const MANIFESTS: [&str; 2] = [
@@ -141,7 +146,8 @@ impl Cidrs {
                 .flag("config")
                 .filter(|_| process.name == "kube-proxy")
             {
-                let config: ProxyConfig = yaml(&process.file(&format!("root/{config}")));
+                let config: ProxyConfig =
+                    settings(&process.file(&format!("root/{config}"))).unwrap_or_default();
                 cidrs
                     .pods
                     .add(config.cluster_cidr.as_deref(), "kube-proxy's config");
@@ -152,13 +158,8 @@ impl Cidrs {
             .flat_map(|folder| COMPONENTS.map(|name| (folder, name)))
         {
             let path = format!("{folder}/{component}.yaml");
-            let text = fs::read_to_string(&path).unwrap_or_default();
-            let live = || {
-                text.lines()
-                    .filter(|line| !line.trim_start().starts_with('#'))
-            };
-            let words = || live().flat_map(|line| line.split([' ', '\t', '"', '\'']));
-            cidrs.add_component(|name| processes::flag(words(), name), &path);
+            let manifest: Manifest = settings(Path::new(&path)).unwrap_or_default();
+            cidrs.add_component(|name| processes::flag(manifest.words(), name), &path);
         }
         for distribution in ["k3s", "rke2"] {
             cidrs.ask_rancher(distribution, &processes);
@@ -234,34 +235,33 @@ impl Cidrs {
         let main = format!("/etc/rancher/{distribution}/config.yaml");
         // k3s wipes its arguments as it starts; the unit that its installer wrote still has them.
         let unit = format!("/etc/systemd/system/{distribution}.service");
-        let command = fs::read_to_string(&unit).unwrap_or_default();
+        let unit = file::read_lossy(unit);
         let words = || {
-            command
-                .split([' ', '\t', '\r', '\n', '\\', '\'', '"'])
-                .filter(|word| !word.is_empty())
+            let live = unit
+                .lines()
+                .filter(|line| !line.trim_start().starts_with(['#', ';']));
+            live.flat_map(words)
         };
-        let mut settings = BTreeMap::new();
-        for path in [PathBuf::from(&main)]
+        let argument = |name: &str| {
+            let given = server.and_then(|server| server.flag(name));
+            given.or_else(|| processes::flag(words(), name))
+        };
+        let files = [PathBuf::from(&main)]
             .into_iter()
-            .chain(files_in(format!("{main}.d"), "yaml"))
-        {
-            let config: RancherConfig = yaml(&path);
-            let values = [
-                ("cluster-cidr", config.cluster_cidr),
-                ("service-cidr", config.service_cidr),
-            ];
-            settings.extend(
-                values
-                    .into_iter()
-                    .filter_map(|(name, value)| Some((name, value?.joined()))),
-            );
-        }
-        let flag = |name: &str| {
-            let given = server
-                .and_then(|server| server.flag(name))
-                .or_else(|| processes::flag(words(), name));
-            given.or_else(|| settings.get(name).map(String::as_str))
+            .chain(files_in(format!("{main}.d"), "yaml"));
+        let Some(configs) = files
+            .map(|path| settings(&path))
+            .collect::<Option<Vec<_>>>()
+        else {
+            // The file that cannot be read may set a range, so the default is no safe guess.
+            let source = format!("the {distribution} server's arguments");
+            self.pods.add(argument("cluster-cidr"), &source);
+            return self.services.add(argument("service-cidr"), &source);
         };
+        let configured =
+            ["cluster-cidr", "service-cidr"].map(|name| (name, rancher_setting(&configs, name)));
+        let configured = BTreeMap::from(configured);
+        let flag = |name: &str| argument(name).or_else(|| configured.get(name)?.as_deref());
         self.add_rancher_server(
             flag,
             &format!("the {distribution} server's arguments or {main}"),
@@ -291,12 +291,42 @@ impl fmt::Display for Cidrs {
     }
 }
 
-/// The fields of `T` in a file; none if it cannot be read. A parser's message would quote the file's secrets.
-fn yaml<T: Default + serde::de::DeserializeOwned>(path: &Path) -> T {
-    berth_conflist::file::read_text(path)
-        .ok()
-        .and_then(|text| serde_saphyr::from_str(&text).ok())
-        .unwrap_or_default()
+/// The fields of `T` in a YAML file, which may be absent. `None` if it cannot be understood.
+fn settings<T: Default + DeserializeOwned>(path: &Path) -> Option<T> {
+    match file::read(path, file::MAX_CONFIG_MIB) {
+        Ok(bytes) => yaml::foreign(&String::from_utf8_lossy(&bytes)).map(Option::unwrap_or_default),
+        Err(error) => (error.kind() == ErrorKind::NotFound).then(T::default),
+    }
+}
+
+/// The words of a command as a unit or a shell line has it. No range holds a space or a quote.
+fn words(line: &str) -> impl Iterator<Item = &str> {
+    let words = line.split([' ', '\t', '\r', '\n', '\\', '\'', '"']);
+    words.filter(|word| !word.is_empty())
+}
+
+/// A static pod.
+#[derive(Default, Deserialize)]
+struct Manifest {
+    spec: Spec,
+}
+
+#[derive(Default, Deserialize)]
+struct Spec {
+    containers: Vec<Container>,
+}
+
+#[derive(Deserialize)]
+struct Container {
+    command: Option<Vec<String>>,
+    args: Option<Vec<String>>,
+}
+
+impl Manifest {
+    fn words(&self) -> impl Iterator<Item = &str> {
+        let lists = (self.spec.containers.iter()).flat_map(|each| [&each.command, &each.args]);
+        lists.flatten().flatten().flat_map(|line| words(line))
+    }
 }
 
 #[derive(Default, Deserialize)]
@@ -305,27 +335,21 @@ struct ProxyConfig {
     cluster_cidr: Option<String>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-struct RancherConfig {
-    cluster_cidr: Option<List>,
-    service_cidr: Option<List>,
-}
-
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum List {
-    Joined(String),
-    Items(Vec<String>),
-}
-
-impl List {
-    fn joined(self) -> String {
-        match self {
-            Self::Joined(text) => text,
-            Self::Items(items) => items.join(","),
+/// A setting of k3s or RKE2, comma-separated. A later file replaces it, or with `name+` adds to it.
+fn rancher_setting(configs: &[Value], name: &str) -> Option<String> {
+    let mut items = Vec::new();
+    for (key, value) in configs.iter().filter_map(Value::as_object).flatten() {
+        match key.strip_prefix(name) {
+            Some("") => items.clear(),
+            Some("+") => {}
+            _ => continue,
         }
+        let values = value
+            .as_array()
+            .map_or(std::slice::from_ref(value), Vec::as_slice);
+        items.extend(values.iter().filter_map(Value::as_str));
     }
+    (!items.is_empty()).then(|| items.join(","))
 }
 
 #[cfg(test)]

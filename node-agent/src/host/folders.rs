@@ -1,20 +1,17 @@
 //! Where the container runtime keeps CNI configs, plugins and results.
 
-use std::fs;
-use std::io::ErrorKind;
+use std::{fs, io};
+
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::Context;
-use toml::{Table, Value};
-
+use super::containerd::{self, Found, Unreadable};
 use crate::config::Flags;
 
 const STANDARD_CONF: &str = "/etc/cni/net.d";
 const STANDARD_BIN: &str = "/opt/cni/bin";
 /// Where DaemonSets mount the host's folders by custom.
 const CUSTOMARY_ROOT: &str = "/host";
-const MAX_IMPORTS: usize = 64;
 
 /// One way to lay a node out.
 struct Layout {
@@ -74,16 +71,17 @@ pub struct Folders {
     later_bins: Vec<PathBuf>,
 }
 
-/// Host paths, as far as they are known.
-#[derive(Debug, Default)]
-struct Found {
-    conf: Option<PathBuf>,
-    bins: Vec<PathBuf>,
-}
-
 impl Folders {
     /// The flags' folders; those that they leave open are looked for on the host.
     pub fn discover(flags: &Flags) -> anyhow::Result<Self> {
+        match Self::discover_or_guess(flags)? {
+            (folders, None) => Ok(folders),
+            (_, Some(unreadable)) => Err(unreadable.into()),
+        }
+    }
+
+    /// Where containerd's config cannot be read, the standard folders and the reason.
+    pub fn discover_or_guess(flags: &Flags) -> io::Result<(Self, Option<Unreadable>)> {
         let absolute = |flag: &Option<PathBuf>| flag.as_ref().map(std::path::absolute).transpose();
         let (conf, bin) = (
             absolute(&flags.cni_conf_dir)?,
@@ -95,21 +93,26 @@ impl Folders {
         let root = absolute(&flags.host_root)?
             .unwrap_or_else(|| if customary { CUSTOMARY_ROOT } else { "/" }.into());
         let found = match (&conf, &bin) {
-            (Some(_), Some(_)) => Found::default(),
-            _ => find(&root)?,
+            (Some(_), Some(_)) => Ok(Found::default()),
+            _ => find(&root),
+        };
+        let (found, unreadable) = match found {
+            Ok(found) => (found, None),
+            Err(unreadable) => (Found::default(), Some(unreadable)),
         };
 
         let found_conf = found.conf.as_deref().unwrap_or(Path::new(STANDARD_CONF));
         let conf = conf.unwrap_or_else(|| under(&root, found_conf));
         let found_bins = found.bins.iter().map(|bin| under(&root, bin));
         let mut bins = bin.into_iter().chain(found_bins);
-        Ok(Self {
+        let folders = Self {
             bin: bins.next().unwrap_or_else(|| under(&root, STANDARD_BIN)),
             later_bins: bins.collect(),
             cache: flags.cni_cache_dir.clone(),
             host_conf: Path::new("/").join(conf.strip_prefix(&root).unwrap_or(&conf)),
             conf,
-        })
+        };
+        Ok((folders, unreadable))
     }
 
     /// The executable that the runtime would start for an entry of this type.
@@ -126,14 +129,14 @@ pub fn is_executable(path: &Path) -> bool {
     })
 }
 
-fn under(root: &Path, host_path: impl AsRef<Path>) -> PathBuf {
+pub(super) fn under(root: &Path, host_path: impl AsRef<Path>) -> PathBuf {
     let host_path = host_path.as_ref();
     root.join(host_path.strip_prefix("/").unwrap_or(host_path))
 }
 
-fn find(root: &Path) -> anyhow::Result<Found> {
+fn find(root: &Path) -> Result<Found, Unreadable> {
     for layout in &LAYOUTS {
-        if let Some(found) = ask_containerd(root, Path::new(layout.containerd))? {
+        if let Some(found) = containerd::ask(root, Path::new(layout.containerd))? {
             return Ok(found);
         }
         if under(root, layout.sign).is_dir() {
@@ -150,86 +153,6 @@ fn find(root: &Path) -> anyhow::Result<Found> {
         }
     }
     Ok(Found::default())
-}
-
-/// What a containerd config and its imports say. `None` if there is no such config.
-fn ask_containerd(root: &Path, config: &Path) -> anyhow::Result<Option<Found>> {
-    let mut found = None;
-    let mut files = vec![under(root, config)];
-    for next in 0..MAX_IMPORTS {
-        let Some(file) = files.get(next).cloned() else {
-            break;
-        };
-        let context = || {
-            let remedy = "mend it, or pass --cni-conf-dir and --cni-bin-dir";
-            format!("cannot read containerd's {} ({remedy})", file.display())
-        };
-        let text = match berth_conflist::file::read_text(&file) {
-            Err(error) if error.kind() == ErrorKind::NotFound => continue,
-            text => text.with_context(context)?,
-        };
-        // The parser's full message quotes the line, which may hold a registry's password.
-        let without_text = |error: toml::de::Error| {
-            let before = text
-                .get(..error.span().map_or(0, |span| span.start))
-                .unwrap_or_default();
-            anyhow::anyhow!(
-                "line {}: {}",
-                before.matches('\n').count() + 1,
-                error.message()
-            )
-        };
-        let table: Table = text.parse().map_err(without_text).with_context(context)?;
-        found.get_or_insert_with(Found::default).take(&table);
-        for import in strings(table.get("imports")).map(Path::new) {
-            let pattern = match file.parent() {
-                Some(folder) if import.is_relative() => folder.join(import),
-                _ => under(root, import),
-            };
-            let matches = glob::glob(&pattern.to_string_lossy()).with_context(context)?;
-            let unseen: Vec<_> = matches
-                .flatten()
-                .filter(|new| !files.contains(new))
-                .collect();
-            files.extend(unseen);
-        }
-    }
-    Ok(found)
-}
-
-impl Found {
-    /// Takes the folders that one file of a containerd config sets.
-    fn take(&mut self, config: &Table) {
-        // The CRI plugin's name in config versions 1, 2 and 3.
-        for plugin in [
-            "cri",
-            "io.containerd.grpc.v1.cri",
-            "io.containerd.cri.v1.runtime",
-        ] {
-            let key = |key| config.get("plugins")?.get(plugin)?.get("cni")?.get(key);
-            if let Some(conf) = strings(key("conf_dir")).next() {
-                self.conf = Some(conf.into());
-            }
-            let bins = strings(key("bin_dirs")).chain(strings(key("bin_dir")));
-            let bins: Vec<PathBuf> = bins.map(PathBuf::from).collect();
-            if !bins.is_empty() {
-                self.bins = bins;
-            }
-        }
-    }
-}
-
-/// The strings that are not empty in a value that is one, or a list of them.
-fn strings(value: Option<&Value>) -> impl Iterator<Item = &str> {
-    let items = match value {
-        Some(Value::Array(items)) => items.as_slice(),
-        Some(one) => std::slice::from_ref(one),
-        None => &[],
-    };
-    items
-        .iter()
-        .filter_map(Value::as_str)
-        .filter(|text| !text.is_empty())
 }
 
 #[cfg(test)]
@@ -320,7 +243,7 @@ mod tests {
                 "/c /a /b",
             ),
             (
-                "imports = ['conf.d/*.toml', '/etc/containerd/config.toml']\n[plugins.cri.cni]\nconf_dir = '/c'\nbin_dir = '/a'",
+                "imports = ['conf.d/*.toml', '../containerd/config.toml']\n[plugins.cri.cni]\nconf_dir = '/c'\nbin_dir = '/a'",
                 "/c /imported",
             ),
         ] {

@@ -55,7 +55,7 @@ impl Modules {
             .iter()
             .flat_map(|top| files_in(format!("{top}/modprobe.d"), "conf"))
         {
-            let rules = fs::read_to_string(&file).unwrap_or_default();
+            let rules = berth_conflist::file::read_lossy(&file);
             blocked.extend(
                 rules
                     .lines()

@@ -1,6 +1,7 @@
 //! What the agent finds out about its host.
 
 pub mod cidrs;
+pub mod containerd;
 pub mod folders;
 pub mod kernel;
 pub mod processes;

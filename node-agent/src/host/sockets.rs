@@ -31,7 +31,8 @@ pub fn listeners() -> io::Result<Vec<Listener>> {
     Ok(found)
 }
 
-fn parse(protocol: &'static str, wanted: &str, line: &str) -> Option<Listener> {
+/// One line of a table in `/proc/net`, if its socket is in the state `wanted`.
+pub fn parse(protocol: &'static str, wanted: &str, line: &str) -> Option<Listener> {
     let mut fields = line.split_whitespace();
     let (address, port) = fields.nth(1)?.split_once(':')?;
     fields.nth(1).filter(|state| *state == wanted)?;

@@ -24,6 +24,7 @@ use tokio::time::timeout;
 
 use crate::runner::Channels;
 pub use client::{Access, Failure, ask, client};
+pub use liqo::parse as liqo_objects;
 pub use survey::each;
 
 /// How long the first pass waits to learn the mode label. After that it observes until it does.

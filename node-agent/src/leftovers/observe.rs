@@ -21,9 +21,9 @@ use crate::config::Flags;
 use crate::firewall::{Ruleset, portmap};
 use crate::host::cidrs::{CidrFlags, Cidrs};
 use crate::host::folders::Folders;
-use crate::host::kernel;
 use crate::host::processes::{self, Process};
 use crate::host::sockets::{self, Listener};
+use crate::host::{containerd, kernel};
 
 /// What a look can fail to see.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,6 +51,8 @@ impl fmt::Display for Unread {
 
 pub struct Observed {
     pub folders: Folders,
+    /// Why `folders` are only a guess, if they are.
+    pub runtime_config: Option<containerd::Unreadable>,
     pub configs: Vec<Overview>,
     pub active: Option<Active>,
     pub links: BTreeMap<u32, Link>,
@@ -76,8 +78,11 @@ impl Observed {
     /// `old` is a CNI whose pod range counts beside the live primary's.
     pub fn look(flags: &Flags, cidr_flags: &CidrFlags, old: Option<Cni>) -> anyhow::Result<Self> {
         let mut unread = Vec::new();
-        let folders = Folders::discover(flags)?;
-        let folder = note(&mut unread, Source::Configs, Folder::read(&folders.conf));
+        let (folders, runtime_config) = Folders::discover_or_guess(flags)?;
+        let folder = match &runtime_config {
+            Some(unreadable) => note(&mut unread, Source::Configs, Err(unreadable)),
+            None => note(&mut unread, Source::Configs, Folder::read(&folders.conf)),
+        };
         let mut socket = RouteSocket::open()?;
         let links = socket
             .links()?
@@ -108,6 +113,7 @@ impl Observed {
             cidrs: Cidrs::default(),
             lease: Lease::read(),
             folders,
+            runtime_config,
             links,
             routes,
             ruleset,

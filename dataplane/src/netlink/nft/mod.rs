@@ -10,6 +10,7 @@ mod rule;
 pub use self::commit::Change;
 pub use self::layout::{Extent, Layout, LayoutPlan};
 pub use self::monitor::{Monitor, Touched};
+pub use self::read::read_elements;
 pub use self::rule::{Field, Rule};
 
 /// A table without its elements.

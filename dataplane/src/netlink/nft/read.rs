@@ -169,7 +169,8 @@ impl NetfilterSocket {
     }
 }
 
-fn read_elements(list: &[u8]) -> Option<Vec<(Vec<u8>, Element)>> {
+/// The elements in one of the kernel's replies.
+pub fn read_elements(list: &[u8]) -> Option<Vec<(Vec<u8>, Element)>> {
     let elements = attributes(attribute(list, LIST_ELEMENTS)?).filter_map(|(_, element)| {
         let key = attribute(attribute(element, ELEMENT_KEY)?, DATA_VALUE)?;
         let value = attribute(element, ELEMENT_DATA)

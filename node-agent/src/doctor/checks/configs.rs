@@ -1,9 +1,25 @@
 //! Whether the runtime can load the first config and run its plugins.
 
+use std::io::ErrorKind;
+
 use berth_conflist::version::Version;
 use berth_dataplane::finding::Severity::{Error, Info, Warning};
 
 use super::{Case, Code, Outcome, word};
+
+pub fn runtime(case: &Case<'_>, outcome: &mut Outcome) {
+    match &case.node.runtime_config {
+        None => {}
+        Some(unread) if unread.cause.kind() == ErrorKind::PermissionDenied => outcome.unreadable(unread),
+        Some(broken) => outcome.found(
+            Code::RuntimeConfigBroken,
+            Error,
+            broken.file.display().to_string(),
+            format!("{}; so the CNI folders are not known", broken.cause),
+            "mend it before containerd next starts; until then, pass --cni-conf-dir and --cni-bin-dir",
+        ),
+    }
+}
 
 pub fn files(case: &Case<'_>, outcome: &mut Outcome) {
     let folders = &case.node.folders;

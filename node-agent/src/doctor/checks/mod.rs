@@ -51,6 +51,7 @@ const fn check(
 pub const ALL: &[Check] = &[
     check("primary", &[Configs], &[], primary::readiness),
     check("sources", &[], &[], primary::sources),
+    check("runtime-config", &[], &[], configs::runtime),
     check("configs", &[Configs], &[], configs::files),
     check("cni-version", &[Configs], &[], configs::version),
     check(

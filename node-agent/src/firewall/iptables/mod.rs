@@ -1,6 +1,6 @@
 //! The driver for iptables-nft and iptables-legacy, through their save and restore formats.
 
-mod parse;
+pub mod parse;
 
 use std::fmt::Write;
 use std::{fs, io};

@@ -1,6 +1,6 @@
 //! The driver for native nftables tables, through `nft` and its JSON.
 
-mod parse;
+pub mod parse;
 
 use std::collections::HashSet;
 use std::thread;

@@ -1,7 +1,7 @@
 //! Following Liqo's objects, and writing the corrections that the loop asks for.
 
 mod lists;
-mod parse;
+pub mod parse;
 
 use std::collections::BTreeSet;
 use std::fmt::Debug;

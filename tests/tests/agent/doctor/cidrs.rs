@@ -39,7 +39,7 @@ fn each_distribution_has_its_place_and_nothing_is_guessed() {
             let path = format!("{folder}/kube-controller-manager.yaml");
             files::write(
                 &path,
-                "spec:\r\n  - --cluster-cidr=10.1.0.0/16,fd01::/48\r\n  # - --cluster-cidr=10.9.0.0/16\r\n  - \"--service-cluster-ip-range=10.2.0.0/16\"\r\n",
+                b"# caf\xe9\r\nspec:\r\n  containers:\r\n  - command:\r\n    - --cluster-cidr\r\n    - 10.1.0.0/16,fd01::/48 # was --cluster-cidr=10.9.0.0/16\r\n    args: [\"--service-cluster-ip-range=10.2.0.0/16\"]\r\n",
             );
             assert_eq!(
                 found(),
@@ -91,6 +91,27 @@ fn each_distribution_has_its_place_and_nothing_is_guessed() {
         assert_eq!(
             doctor()["cidrs"]["pods"],
             serde_json::json!([{"cidr": "10.244.0.0/16", "source": "--pod-cidr"}])
+        );
+
+        files::write(
+            "/etc/systemd/system/k3s.service",
+            "#ExecStart=k3s server --cluster-cidr=10.9.0.0/16\n",
+        );
+        let last = "/etc/rancher/k3s/config.yaml.d/more.yaml";
+        files::write(
+            last,
+            b"# caf\xe9\ndisable: a\ndisable: b\ncluster-cidr+: fd05::/48\n",
+        );
+        let ranges = found();
+        assert!(
+            ranges[0].starts_with("pods 10.5.0.0/16") && ranges[1].starts_with("pods fd05::/48"),
+            "{ranges:?}"
+        );
+        files::write(last, "service-cidr: [10.6.0.0/16\n");
+        assert_eq!(
+            found(),
+            [""; 0],
+            "a broken file is no reason to take the defaults"
         );
     });
 }

@@ -161,3 +161,31 @@ fn a_broken_containerd_config_is_not_quoted() {
         );
     });
 }
+
+#[test]
+fn a_broken_containerd_config_is_a_finding_and_stops_a_reset() {
+    isolated(|| {
+        let _node = Healthy::boot(Kind::Flannel);
+        files::write(
+            "/etc/containerd/config.toml",
+            "version = 2\npassword = s3cret\n",
+        );
+        expect_only("runtime-config-broken", "line 2");
+        let report = doctor();
+        assert!(gap(&report, "configs").contains("--cni-conf-dir"));
+        assert!(!report.to_string().contains("s3cret"));
+        let reset = run(&["reset", "--cni", "flannel", "--yes"]);
+        assert!(
+            !reset.success() && reset.stdout.contains("config.toml"),
+            "{reset}"
+        );
+
+        let folders = [
+            "--cni-conf-dir",
+            files::CONF_DIR,
+            "--cni-bin-dir",
+            files::BIN_DIR,
+        ];
+        assert_eq!(doctor_with(&[RANGES, folders].concat())["healthy"], true);
+    });
+}

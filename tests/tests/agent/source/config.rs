@@ -23,7 +23,7 @@ fn a_bad_config_leaves_the_last_good_one_in_force() {
             ),
             (b"mode: manage\ntarget: []\n".to_vec(), "line 2"),
             (b"# caf\xe9\n".to_vec(), "UTF-8"),
-            (vec![b'#'; 300_000], "256 KiB"),
+            (vec![b'#'; 3 << 20], "2 MiB"),
             (Vec::new(), "empty"),
         ] {
             files::write(CONFIG, bytes);
