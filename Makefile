@@ -11,7 +11,7 @@ IN_VM := --config 'target.$(HOST).runner="$(CURDIR)/scripts/vm"'
 suites = $(addprefix --test=,$(basename $(notdir \
 	$(wildcard $(1:=/tests/*.rs)) $(patsubst %/main.rs,%,$(wildcard $(1:=/tests/*/main.rs))))))
 
-.PHONY: build test lint test-unit test-node test-integration test-vm test-liqo test-real demo bench image dist manifest
+.PHONY: build test lint test-unit test-node test-integration test-vm test-liqo test-real test-install demo bench image dist manifest
 .NOTPARALLEL:
 
 build:
@@ -20,7 +20,9 @@ build:
 	ln -sf ../$(HOST)/release/berth ../$(HOST)/release/berth-agent target/release/
 
 image: build
-	install/image/build.sh $(BERTH_BIN_DIR) target/berth-image.tar
+	rm -rf target/notices
+	install/notices.sh target/notices
+	NOTICES=target/notices install/image/build.sh $(BERTH_BIN_DIR) target/berth-image.tar
 
 dist: build
 	install/dist.sh $(BERTH_BIN_DIR) dist
@@ -32,10 +34,13 @@ manifest:
 test: lint test-unit test-node test-integration test-vm test-liqo
 
 lint:
-	scripts/tools base
+	scripts/tools base deny
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
 	scripts/with-tools shellcheck .ci/run scripts/* $$(find install -name '*.sh')
+	if test -e "$(BERTH_TOOLS)/deny.done"; then \
+	"$(BERTH_TOOLS)/deny/bin/cargo-deny" --locked --workspace check licenses bans sources; \
+	else echo 'SKIPPED: cargo deny. Put it or micromamba on PATH to run it.'; fi
 
 test-unit:
 	scripts/tools base cni
@@ -70,6 +75,11 @@ test-real: build
 	scripts/tools base cni containerd kubernetes vm
 	$(CARGO_TEST) --test=real -- --test-threads=1 --nocapture $(ARGS)
 	$(CARGO_TEST) --test=liqo -- --ignored --test-threads=1 --nocapture $(filter-out --ignored,$(ARGS))
+
+# Not a part of `test`: `cargo install` makes a release build of its own, from the last commit.
+test-install:
+	scripts/tools base cni
+	$(CARGO_TEST) --test=install -- --ignored cargo_installs
 
 demo: build
 	scripts/tools base cni containerd

@@ -8,6 +8,18 @@ permissions:
   contents: read
 
 jobs:
+  audit:
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - name: Check the dependencies, advisories included
+        run: |
+          rustup toolchain install stable --profile minimal
+          cargo install --locked cargo-deny --version '^0.19'
+          cargo deny --locked --workspace check
+
   build:
     strategy:
       matrix:
@@ -35,7 +47,8 @@ jobs:
           make dist
           binaries=target/$(rustc --print host-tuple)/release
           "$binaries/berth-agent" --version
-          sudo --preserve-env=SOURCE_DATE_EPOCH BASE=debian:bookworm-slim \
+          install/notices.sh target/notices
+          sudo --preserve-env=SOURCE_DATE_EPOCH BASE=debian:bookworm-slim NOTICES=target/notices \
             install/image/build.sh "$binaries" "dist/berth-image-$ARCH.tar"
       - uses: actions/upload-artifact@v4
         with:
@@ -44,7 +57,7 @@ jobs:
           if-no-files-found: error
 
   publish:
-    needs: build
+    needs: [audit, build]
     runs-on: ubuntu-24.04
     permissions:
       contents: write

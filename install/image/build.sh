@@ -2,8 +2,9 @@
 # Usage: build.sh BINARIES ARCHIVE
 # Builds the Containerfile with buildah from the berth and berth-agent in the folder BINARIES, and writes an OCI
 # archive for `ctr images import`.
-#   IMAGE  the name inside the archive (default: the chart's, localhost/berth:VERSION)
-#   BASE   a Debian image to take the firewall tools from (default: a base made from this machine's, with no network)
+#   IMAGE    the name inside the archive (default: the chart's, localhost/berth:VERSION)
+#   BASE     a Debian image to take the firewall tools from (default: a base made from this machine's, with no network)
+#   NOTICES  a folder that notices.sh has filled, for an image that is to be passed on
 set -euo pipefail
 [ $# -eq 2 ] || { echo "usage: $0 BINARIES ARCHIVE" >&2; exit 2; }
 binaries=$1 archive=$2
@@ -29,7 +30,9 @@ if [ -z "$base" ]; then
 fi
 
 install -D -m 755 -t "$work/context/bin" "$binaries/berth" "$binaries/berth-agent"
-cp "$here/collect.sh" "$here/../../LICENSE" "$work/context/"
+cp "$here/collect.sh" "$work/context/"
+install -D -m 644 -t "$work/context/doc" "$here/../../LICENSE"
+[ -z "${NOTICES:-}" ] || cp -R "$NOTICES" "$work/context/doc/licenses"
 builder build --quiet --isolation chroot --timestamp "${SOURCE_DATE_EPOCH:-0}" --build-arg "BASE=$base" \
     --file "$here/Containerfile" --tag "$image" "$work/context" >/dev/null
 builder push --quiet --disable-compression "$image" "oci-archive:$work/image.tar:$image"
