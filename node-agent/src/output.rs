@@ -19,10 +19,15 @@ impl Format {
             Self::Text => report.to_string(),
             Self::Json => serde_json::to_string_pretty(report)?,
         };
-        match writeln!(io::stdout(), "{}", text.trim_end()) {
-            Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-            written => written,
-        }
+        print_text(&text)
+    }
+}
+
+/// A reader that has gone, as `head` does, is no error.
+pub fn print_text(text: &str) -> io::Result<()> {
+    match writeln!(io::stdout(), "{}", text.trim_end()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        written => written,
     }
 }
 

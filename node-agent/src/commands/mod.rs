@@ -1,6 +1,7 @@
 //! The command line. Each command has a file: arguments, call, render.
 
 pub mod cluster;
+mod completions;
 mod doctor;
 mod install;
 mod reset;
@@ -11,16 +12,18 @@ mod wait;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use tracing::Level;
 
 use crate::config::Flags;
 use crate::logging;
 use crate::output::{Format, printable};
 
+const NAME: &str = "berth-agent";
+
 /// Keeps a node's pod networking right, whatever order things start in
 #[derive(Parser)]
-#[command(name = "berth-agent", version)]
+#[command(name = NAME, version)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -44,6 +47,13 @@ enum Command {
     Doctor(doctor::Args),
     /// List what an old CNI left on this node; with --yes, remove it
     Reset(reset::Args),
+    /// Print the script that completes these commands in a shell
+    Completions(completions::Args),
+}
+
+/// The command line's grammar.
+pub fn parser() -> clap::Command {
+    Cli::command()
 }
 
 pub fn main() -> ExitCode {
@@ -65,6 +75,7 @@ pub fn main() -> ExitCode {
         Command::Reset(args) => reset::run(&args, &flags),
         Command::Install(args) => install::run(&args, &flags),
         Command::Uninstall(args) => uninstall::run(&args, &flags),
+        Command::Completions(args) => completions::run(&args),
     };
     outcome.unwrap_or_else(|error| {
         let message = format!("{error:#}");
