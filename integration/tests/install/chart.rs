@@ -15,10 +15,17 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 const EVERYTHING: &str = "--set podMonitor.enabled=true,prometheusRule.enabled=true,dashboard.enabled=true \
     --set apiServer.host=192.0.2.1,uninstall.force=true,podLabels.team=net,podMonitor.labels.release=x";
 
-fn template(flags: &str) -> Outcome {
+pub fn template(flags: &str) -> Outcome {
     run(&format!(
         "helm template berth install/chart --kube-version 1.34.0 {flags}"
     ))
+}
+
+/// The same with a file of values, given as its text.
+pub fn template_with(values: &str) -> Outcome {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, values).unwrap();
+    template(&format!("--values {}", file.path().display()))
 }
 
 struct Rendered(Vec<Value>);
@@ -188,61 +195,6 @@ fn bad_values_are_refused_by_name() {
 }
 
 #[test]
-fn the_chart_and_the_agent_agree_on_targets_routes_and_fabrics() {
-    let target = |name, address, probe| json!({"name": name, "address": address, "probe": probe});
-    let targets = |name, address, probe| ("targets", json!([target(name, address, probe)]));
-    let route = |route| ("routes", json!([route]));
-    let fabric = |name, cidr| json!({"name": name, "cidrs": [cidr], "gateway": {"namespace": "a", "selector": "a=b"}});
-    let (twin, dst) = (target("a", "10.0.0.1", "icmp"), "10.71.0.0/16");
-    for ((key, value), refusal) in [
-        (targets("a-1.B_", "10.0.0.1", "tcp:65535"), None),
-        (targets("a+b", "10.0.0.1", "icmp"), Some("name")),
-        (targets("a", "10.0.0.1", "tcp:65536"), Some("probe")),
-        (targets("a", "10.0.0", "icmp"), Some("address")),
-        (targets("a", "fd00:::1", "icmp"), Some("address")),
-        (targets("a", "224.0.0.1", "icmp"), Some("address")),
-        (("targets", json!([twin, twin])), Some("two targets")),
-        (
-            route(json!({"dst": "192.168.1.128/25", "gw": "10.0.0.1"})),
-            None,
-        ),
-        (route(json!({"dst": "fd71::/128", "mtu": 1280})), None),
-        (route(json!({"dst": "10.71.0.0/33"})), Some("dst")),
-        (route(json!({"dst": "10.71.0.1/16"})), Some("host bits")),
-        (route(json!({"dst": dst, "gw": "fd00::1"})), Some("gw")),
-        (route(json!({"dst": "fd71::/48", "mtu": 1279})), Some("mtu")),
-        (
-            ("routes", json!([{"dst": dst}, {"dst": dst, "priority": 5}])),
-            None,
-        ),
-        (
-            ("routes", json!([{"dst": dst}, {"dst": dst}])),
-            Some("two routes"),
-        ),
-        (("fabrics", json!([fabric("a", dst)])), None),
-        (
-            (
-                "fabrics",
-                json!([fabric("a", dst), fabric("a", "10.72.0.0/16")]),
-            ),
-            Some("two fabrics"),
-        ),
-    ] {
-        let chart = template(&format!("--set-json {key}={value}"));
-        let agent = Config::parse(Path::new("values"), &json!({ key: value }).to_string());
-        assert_eq!(
-            [chart.success(), agent.is_ok()],
-            [refusal.is_none(); 2],
-            "{value}: {chart}"
-        );
-        assert!(
-            chart.stderr.contains(refusal.unwrap_or_default()),
-            "{value}: {chart}"
-        );
-    }
-}
-
-#[test]
 fn the_uninstall_job_runs_on_a_broken_network_and_ends_before_helm_gives_up() {
     let job = |flags| Rendered::with(flags).all("Job")[0]["spec"].clone();
     let standard = job("");
@@ -255,24 +207,6 @@ fn the_uninstall_job_runs_on_a_broken_network_and_ends_before_helm_gives_up() {
         job("--set uninstall.tolerations=null")["template"]["spec"]["tolerations"],
         json!([{"key": "berth.cni/not-ready", "operator": "Exists"}])
     );
-}
-
-#[test]
-fn the_manuals_helm_commands_keep_the_operators_values() {
-    let manual = read("docs/kubernetes.md");
-    for (command, needed) in [
-        ("helm upgrade berth", "--reset-then-reuse-values"),
-        ("helm rollback berth", "REVISION"),
-    ] {
-        let mut uses = manual
-            .split('`')
-            .filter(|code| code.contains(command))
-            .peekable();
-        assert!(
-            uses.peek().is_some() && uses.all(|code| code.contains(needed)),
-            "{command}"
-        );
-    }
 }
 
 #[test]

@@ -1,7 +1,10 @@
-//! What `install/` ships, checked without a cluster.
+//! What is shipped: `install/`, the packages and the manual, checked without a cluster.
 
 #[path = "chart.rs"]
 mod kubernetes_chart;
+#[path = "values.rs"]
+mod kubernetes_values;
+mod manual;
 mod monitoring;
 mod packages;
 
