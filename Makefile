@@ -11,7 +11,7 @@ IN_VM := --config 'target.$(HOST).runner="$(CURDIR)/scripts/vm"'
 suites = $(addprefix --test=,$(basename $(notdir \
 	$(wildcard $(1:=/tests/*.rs)) $(patsubst %/main.rs,%,$(wildcard $(1:=/tests/*/main.rs))))))
 
-.PHONY: build test lint test-unit test-node test-integration test-vm test-liqo test-real test-install demo bench image dist manifest
+.PHONY: build test lint test-unit test-node test-integration test-vm test-liqo test-real test-install fuzz demo bench image dist manifest
 .NOTPARALLEL:
 
 build:
@@ -80,6 +80,16 @@ test-real: build
 test-install:
 	scripts/tools base cni
 	$(CARGO_TEST) --test=install -- --ignored cargo_installs
+
+# Not a part of `test`, which replays the seeds. Needs cargo-fuzz and a C++ compiler.
+FUZZ_TARGETS ?= $(notdir $(wildcard fuzz/seeds/*))
+FUZZ_SECONDS ?= 150
+fuzz:
+	set -e; cd fuzz; for target in $(FUZZ_TARGETS); do \
+	mkdir -p ../target/fuzz/corpus/$$target; \
+	cargo fuzz run --dev --sanitizer none --features libfuzzer --target-dir ../target/fuzz \
+	$$target ../target/fuzz/corpus/$$target seeds/$$target -- -dict=words.dict -max_len=8192 \
+	-max_total_time=$(FUZZ_SECONDS) -rss_limit_mb=1024 -timeout=60 $(ARGS); done
 
 demo: build
 	scripts/tools base cni containerd
