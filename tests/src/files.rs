@@ -74,6 +74,26 @@ pub fn fixture(name: &str) -> Value {
     serde_json::from_str(&read(Path::new(FIXTURES).join(name))).expect("a JSON fixture")
 }
 
+/// A sample of what a release stored, such as `1/record.json`.
+#[track_caller]
+pub fn frozen(name: &str) -> String {
+    fs::read_to_string(format!("{FIXTURES}/formats/{name}")).expect(name)
+}
+
+/// Copies a folder of such samples, as if they had been written in the boot `boot_id`.
+pub fn thaw(folder: &str, target: impl AsRef<Path>, boot_id: &str) {
+    let folder = format!("{FIXTURES}/formats/{folder}");
+    for file in tree(&folder) {
+        let mut text = read(&file);
+        let stored: Value = serde_json::from_str(&text).unwrap_or_default();
+        if let Some(then) = stored["bootId"].as_str() {
+            text = text.replace(then, boot_id);
+        }
+        let name = file.strip_prefix(&folder).expect("a file of the folder");
+        write(target.as_ref().join(name), text);
+    }
+}
+
 /// The entries of a conflist, or a lone configuration as its only entry.
 pub fn entries(conf: &Value) -> Vec<Value> {
     let listed = conf["plugins"].as_array().cloned();

@@ -3,6 +3,7 @@
 mod changes;
 mod filters;
 mod firewalls;
+mod formats;
 mod mending;
 mod removal;
 mod traffic;
