@@ -40,9 +40,11 @@ fn install_and_uninstall(input: &[u8], wrapper_expected: bool) -> Option<()> {
     let found = Folder::read(path).unwrap();
     let plugins = found.overview().into_iter().map(|config| config.plugins);
     let as_parsed = json!(plugins.collect::<Vec<_>>()).to_string();
-    let is_untouched = ["berth", "derivedFrom", "editedInPlace"]
-        .iter()
-        .all(|sign| !as_parsed.contains(sign) && !text.contains(sign));
+    // A file of this name is taken for berth's own, however damaged.
+    let is_untouched = !path.join(chain::DERIVED).exists()
+        && ["berth", "derivedFrom", "editedInPlace"]
+            .iter()
+            .all(|sign| !as_parsed.contains(sign) && !text.contains(sign));
     let settings = Settings {
         host_folder: "/etc/cni/net.d".into(),
         host_ports: wrapper_expected,
