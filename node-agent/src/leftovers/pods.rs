@@ -6,12 +6,12 @@ use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use berth_conflist::cache::{self, Cached};
+use berth_conflist::cache::{self, Cached, Cause};
 use berth_conflist::entry::{Entry, Mapping};
+use berth_dataplane::STATE_DIR;
 use berth_dataplane::attachment::{Node, Record};
 use berth_dataplane::gate::since_boot;
 use berth_dataplane::sandbox::{Census, Liveness, Sandbox};
-use berth_dataplane::{STATE_DIR, netlink};
 
 #[derive(Clone, Debug, Default)]
 pub struct Pod {
@@ -33,11 +33,17 @@ pub struct Pod {
     pub netns: Option<PathBuf>,
 }
 
-pub fn list(cache: &Path) -> netlink::Result<Vec<Pod>> {
+pub fn list(cache: &Path) -> anyhow::Result<Vec<Pod>> {
     let mut node = Node::open(Path::new(STATE_DIR))?;
     let census = Census::take(&mut node.kernel.routes)?;
     let booted = SystemTime::now().checked_sub(since_boot());
-    let mut cached = cache::list(cache).attachments;
+    let listing = cache::list(cache);
+    // A torn record is usual after a crash, and its pod is found by its veth.
+    let is_refused = |error: &cache::Error| matches!(error.cause, Cause::Unreadable(_));
+    if let Some(refused) = listing.unreadable.into_iter().find(is_refused) {
+        return Err(refused.into());
+    }
+    let mut cached = listing.attachments;
     let written = |cached: &Cached| cached.file.metadata().and_then(|file| file.modified()).ok();
     // A failed DEL leaves a record whose link and address the pod's next sandbox may have too.
     cached.sort_by_cached_key(|cached| std::cmp::Reverse(written(cached)));

@@ -5,6 +5,7 @@ mod doctor;
 mod fabric;
 mod firewall;
 mod formats;
+mod limits;
 mod model;
 mod pods;
 mod source;
