@@ -2,18 +2,19 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
+use std::thread;
 
 use berth_conflist::entry::Protocol;
 
 use super::claims::{Claim, winners};
 use super::slot::Port;
-use crate::netlink::conntrack::{End, Flow};
-use crate::netlink::{Errno, Family, Kernel, Result};
+use crate::netlink::conntrack::{End, Filter, Flow};
+use crate::netlink::{Errno, Family, Kernel, NetfilterSocket, Result, RouteSocket};
 
 // What each way of finding flows costs, in nanoseconds, as (fixed, per tracked flow). A dump locks
 // every bucket of the kernel's table, and a filtered delete skips the empty ones.
-const DELETE_COST: (u64, u64) = (200_000, 310);
-const ONE_PORT_DUMP_COST: (u64, u64) = (12_000_000, 210);
+const DELETE_COST: (u64, u64) = (300_000, 310);
+const FILTERED_DUMP_COST: (u64, u64) = (12_000_000, 210);
 const FULL_DUMP_COST: (u64, u64) = (12_000_000, 1_900);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -54,59 +55,85 @@ enum Method {
 }
 
 fn flush_by(kernel: &mut Kernel, stale: &BTreeSet<Stale>, method: Method) -> Result<()> {
-    for family in Family::BOTH {
-        let stale: Vec<_> = stale
-            .iter()
-            .copied()
-            .filter(|stale| stale.port().family == family)
-            .collect();
-        if !stale.is_empty() {
-            // Without conntrack's netlink module old flows stay, which is no reason to fail a pod.
-            flush_family(kernel, family, &stale, method)
-                .or_else(|error| error.or(&[Errno::EINVAL, Errno::EOPNOTSUPP], ()))?;
-        }
-    }
-    Ok(())
+    let (v4, v6): (Vec<_>, Vec<_>) = stale
+        .iter()
+        .partition(|stale| stale.port().family == Family::V4);
+    // Every veth has an IPv6 address, so on a full node listing them takes as long as all of IPv4.
+    thread::scope(|scope| {
+        let list = || RouteSocket::open()?.own_addresses(Family::V6);
+        let listing =
+            needs_addresses(&v6).then(|| thread::Builder::new().spawn_scoped(scope, list));
+        flush_family(kernel, &v4, None, method)?;
+        let listed = listing.and_then(|thread| thread.ok()?.join().ok());
+        flush_family(kernel, &v6, listed.transpose()?, method)
+    })
 }
 
-fn flush_family(
-    kernel: &mut Kernel,
-    family: Family,
-    stale: &[Stale],
-    method: Method,
-) -> Result<()> {
-    let tracked = u64::from(kernel.netfilter()?.flow_count()?);
-    if tracked == 0 {
-        return Ok(());
-    }
-    let mut local = BTreeSet::new();
-    if stale
+fn needs_addresses(stale: &[Stale]) -> bool {
+    stale
         .iter()
         .any(|stale| matches!(stale, Stale::Bypassing(..)))
-    {
-        local.extend(
-            kernel
-                .routes
-                .addresses_of_family(family)?
-                .iter()
-                .map(|address| address.ip()),
-        );
+}
+
+/// `local` are the node's addresses in the family of `stale`, if they have been listed.
+fn flush_family(
+    kernel: &mut Kernel,
+    stale: &[Stale],
+    local: Option<Vec<IpAddr>>,
+    method: Method,
+) -> Result<()> {
+    let Some(family) = stale.first().map(|stale| stale.port().family) else {
+        return Ok(());
+    };
+    let local = match local {
+        None if needs_addresses(stale) => kernel.routes.own_addresses(family)?,
+        local => local.unwrap_or_default(),
+    };
+    // Without conntrack's netlink module old flows stay, which is no reason to fail a pod.
+    delete(
+        kernel.netfilter()?,
+        family,
+        stale,
+        &BTreeSet::from_iter(local),
+        method,
+    )
+    .or_else(|error| error.or(&[Errno::EINVAL, Errno::EOPNOTSUPP], ()))
+}
+
+fn delete(
+    socket: &mut NetfilterSocket,
+    family: Family,
+    stale: &[Stale],
+    local: &BTreeSet<IpAddr>,
+    method: Method,
+) -> Result<()> {
+    let tracked = u64::from(socket.flow_count()?);
+    if tracked == 0 {
+        return Ok(());
     }
     let mut by_port = BTreeMap::<_, Vec<_>>::new();
     for stale in stale {
         by_port.entry(stale.port().number).or_default().push(*stale);
     }
     let cost = |(fixed, each): (u64, u64)| fixed + each * tracked;
-    let by_port_cost = cost(ONE_PORT_DUMP_COST) * by_port.len() as u64;
-    let affordable = (by_port_cost.min(cost(FULL_DUMP_COST)) / cost(DELETE_COST)) as usize;
+    let (dumps, dumps_cost) = cheapest_dumps(stale, local, cost);
+    let affordable = (dumps_cost / cost(DELETE_COST)) as usize;
 
-    let socket = kernel.netfilter()?;
+    let each_end = |stale: &Stale| {
+        let port = stale.port().number;
+        stale.ends(local).into_iter().map(move |end| (port, end))
+    };
     let deletes: Vec<_> = stale
         .iter()
-        .flat_map(|stale| stale.deletes(&local))
+        .flat_map(each_end)
         .take(affordable + 1)
         .collect();
-    if method == Method::Cheapest && family == Family::V4 && deletes.len() <= affordable {
+    // Trying the filter is one more walk.
+    let walks = deletes.len() + usize::from(family == Family::V6);
+    if method == Method::Cheapest
+        && walks <= affordable
+        && (family == Family::V4 || socket.filters_ipv6())
+    {
         let mut supported = true;
         for (port, end) in deletes {
             supported = supported && socket.delete_udp_flows(port, end)?;
@@ -115,20 +142,44 @@ fn flush_family(
             return Ok(());
         }
     }
-    let ports = match by_port_cost < cost(FULL_DUMP_COST) {
-        true => by_port.keys().copied().map(Some).collect(),
-        false => vec![None],
-    };
     let is_stale = |flow: &Flow| {
         let candidates = by_port.get(&flow.called.port());
-        candidates.is_some_and(|stale| stale.iter().any(|stale| stale.covers(flow, &local)))
+        candidates.is_some_and(|stale| stale.iter().any(|stale| stale.covers(flow, local)))
     };
-    for port in ports {
-        for flow in socket.udp_flows(family, port, is_stale)? {
+    for filter in dumps {
+        for flow in socket.udp_flows(family, filter, is_stale)? {
             socket.delete_flow(flow)?;
         }
     }
     Ok(())
+}
+
+/// What to filter each dump by, so that they find all of `stale`; and their cost.
+fn cheapest_dumps(
+    stale: &[Stale],
+    local: &BTreeSet<IpAddr>,
+    cost: impl Fn((u64, u64)) -> u64,
+) -> (BTreeSet<Filter>, u64) {
+    let by_port = stale.iter().map(|stale| Filter {
+        port: Some(stale.port().number),
+        end: None,
+    });
+    let mut choices = vec![BTreeSet::from_iter(by_port)];
+    if stale.iter().all(|stale| stale.port().family == Family::V4) {
+        let ends = stale.iter().flat_map(|stale| stale.ends(local));
+        choices.push(
+            ends.map(|end| Filter {
+                port: None,
+                end: Some(end),
+            })
+            .collect(),
+        );
+    }
+    let whole = (BTreeSet::from([Filter::default()]), cost(FULL_DUMP_COST));
+    choices.into_iter().fold(whole, |best, dumps| {
+        let price = cost(FILTERED_DUMP_COST) * dumps.len() as u64;
+        if price < best.1 { (dumps, price) } else { best }
+    })
 }
 
 impl Stale {
@@ -147,29 +198,23 @@ impl Stale {
             }
     }
 
-    /// The filtered deletes that would do, in IPv4. They also take flows that are translated
-    /// rightly, which their next packet renews.
-    fn deletes(&self, local: &BTreeSet<IpAddr>) -> Vec<(u16, End)> {
-        let v4 = |address: &IpAddr| match address {
-            IpAddr::V4(address) => Some(*address),
-            IpAddr::V6(_) => None,
-        };
-        let ends: Vec<_> = match self {
-            Self::Reaching(_, target) => v4(target).map(End::Answering).into_iter().collect(),
+    /// The addresses by which the kernel can pick these flows. They also pick flows that are
+    /// translated rightly, which their next packet renews if they are deleted.
+    fn ends(&self, local: &BTreeSet<IpAddr>) -> Vec<End> {
+        match *self {
+            Self::Reaching(_, target) => vec![End::Answering(target)],
             Self::Bypassing(Port { address: None, .. }, _) => {
-                local.iter().filter_map(v4).map(End::Called).collect()
+                local.iter().copied().map(End::Called).collect()
             }
-            Self::Bypassing(Port { address, .. }, _) => {
-                let address = address.iter().filter(|address| is_local(**address, local));
-                address.filter_map(v4).map(End::Called).collect()
-            }
-        };
-        ends.into_iter()
-            .map(|end| (self.port().number, end))
-            .collect()
+            Self::Bypassing(Port { address, .. }, _) => Vec::from_iter(
+                address
+                    .filter(|address| is_local(*address, local))
+                    .map(End::Called),
+            ),
+        }
     }
 }
 
 fn is_local(address: IpAddr, local: &BTreeSet<IpAddr>) -> bool {
-    address.is_loopback() || local.contains(&address)
+    (address.is_ipv4() && address.is_loopback()) || local.contains(&address)
 }

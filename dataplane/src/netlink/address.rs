@@ -5,9 +5,11 @@ use std::net::IpAddr;
 use ipnetwork::IpNetwork;
 use netlink_packet_core::{DecodeError, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REPLACE, Parseable};
 use netlink_packet_route::RouteNetlinkMessage as Message;
-use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
+use netlink_packet_route::address::{
+    AddressAttribute, AddressHeader, AddressHeaderFlags, AddressMessage, AddressScope,
+};
 
-use super::{Errno, Result, RouteSocket};
+use super::{Errno, Family, Result, RouteSocket};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Address {
@@ -32,8 +34,7 @@ impl Address {
     }
 
     fn message(&self) -> AddressMessage {
-        let mut message = AddressMessage::default();
-        message.header.family = super::Family::of(self.ip()).into();
+        let mut message = of_family(Family::of(self.ip()));
         message.header.prefix_len = self.network.prefix();
         message.header.index = self.link;
         (message.attributes).push(AddressAttribute::Local(self.ip()));
@@ -61,15 +62,40 @@ impl Address {
     }
 }
 
+fn of_family(family: Family) -> AddressMessage {
+    let mut message = AddressMessage::default();
+    message.header.family = family.into();
+    message
+}
+
 impl RouteSocket {
     pub fn addresses(&mut self) -> Result<Vec<Address>> {
         self.get_addresses(AddressMessage::default())
     }
 
-    pub fn addresses_of_family(&mut self, family: super::Family) -> Result<Vec<Address>> {
-        let mut message = AddressMessage::default();
-        message.header.family = family.into();
-        self.get_addresses(message)
+    pub fn addresses_of_family(&mut self, family: Family) -> Result<Vec<Address>> {
+        self.get_addresses(of_family(family))
+    }
+
+    /// The addresses at which a caller could be sent on to a pod: in IPv6, neither `::1` nor the
+    /// link-local one that every veth has.
+    pub fn own_addresses(&mut self, family: Family) -> Result<Vec<IpAddr>> {
+        let message = of_family(family);
+        self.query(
+            "read addresses",
+            Message::GetAddress(message),
+            NLM_F_DUMP,
+            |payload| {
+                let scope = AddressHeader::parse(payload)?.scope;
+                if family == Family::V6 && matches!(scope, AddressScope::Link | AddressScope::Host)
+                {
+                    return Ok(None);
+                }
+                let address = Address::parse(payload)?.map(|address| address.ip());
+                // A kernel without IPv6 answers for every family that it has.
+                Ok(address.filter(|address| Family::of(*address) == family))
+            },
+        )
     }
 
     /// The addresses of one link; none if it is gone.

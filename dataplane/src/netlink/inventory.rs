@@ -41,7 +41,7 @@ impl Inventory {
         let request = request(NFNL_SUBSYS_NFTABLES, NFT_MSG_GETTABLE, NLM_F_DUMP, 0, &[]);
         let parse = |payload: &[u8]| {
             let family = payload.first().copied().unwrap_or_default();
-            Ok((family.into(), name(payload, NFTA_TABLE_NAME)))
+            Ok(Some((family.into(), name(payload, NFTA_TABLE_NAME))))
         };
         (self.0.call("list nftables tables", &request, parse))
             .or_else(|error| error.or(&NOT_BUILT, Vec::new()))
@@ -57,7 +57,7 @@ impl Inventory {
         let request = list_rules(family, &filter);
         Ok(!self
             .0
-            .call("list an nftables chain", &request, |_| Ok(()))?
+            .call("list an nftables chain", &request, |_| Ok(Some(())))?
             .is_empty())
     }
 
@@ -66,8 +66,13 @@ impl Inventory {
         let (table, text) = (format!("{table}\0"), format!("{text}\0"));
         let filter = [(NFTA_RULE_TABLE, table.as_bytes())];
         let request = list_rules(family, &filter);
-        let holds = |rule: &[u8]| Ok(rule.windows(text.len()).any(|part| part == text.as_bytes()));
-        Ok((self.0.call("list an nftables table", &request, holds)?).contains(&true))
+        let holds = |rule: &[u8]| {
+            Ok(rule
+                .windows(text.len())
+                .find(|part| *part == text.as_bytes())
+                .map(drop))
+        };
+        Ok(!(self.0.call("list an nftables table", &request, holds)?).is_empty())
     }
 
     /// The ipsets' names. Asking loads the `ip_set` module.
@@ -79,7 +84,7 @@ impl Inventory {
         ];
         let request = request(NFNL_SUBSYS_IPSET, IPSET_CMD_LIST, NLM_F_DUMP, 0, &fields);
         (self.0.call("list ipsets", &request, |payload| {
-            Ok(name(payload, IPSET_ATTR_SETNAME))
+            Ok(Some(name(payload, IPSET_ATTR_SETNAME)))
         }))
         .or_else(|error| error.or(&NOT_BUILT, Vec::new()))
     }
@@ -102,8 +107,8 @@ impl Inventory {
         // "No" is an error number of ipset's own, beyond those that have names.
         (self
             .0
-            .call(&format!("test the ipset {name}"), &request, |_| Ok(()))
-            .map(|_| true))
+            .order(&format!("test the ipset {name}"), &request)
+            .map(|()| true))
         .or_else(|error| error.or(&[Errno::UnknownErrno], false))
     }
 
@@ -116,8 +121,7 @@ impl Inventory {
         ];
         let request = request(NFNL_SUBSYS_IPSET, IPSET_CMD_DESTROY, 0, 0, &fields);
         let what = format!("destroy the ipset {name}, which a rule may still name");
-        (self.0.call(&what, &request, |_| Ok(())).map(drop))
-            .or_else(|error| error.or(&[Errno::ENOENT], ()))
+        (self.0.order(&what, &request)).or_else(|error| error.or(&[Errno::ENOENT], ()))
     }
 }
 

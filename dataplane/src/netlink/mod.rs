@@ -13,9 +13,9 @@ mod route;
 mod socket;
 mod vxlan;
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use netlink_packet_core::{Emitable, NetlinkSerializable};
+use netlink_packet_core::{DefaultNla, Emitable, NetlinkSerializable};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 pub use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
@@ -50,6 +50,13 @@ impl Family {
         }
     }
 
+    pub fn unspecified(self) -> IpAddr {
+        match self {
+            Self::V4 => Ipv4Addr::UNSPECIFIED.into(),
+            Self::V6 => Ipv6Addr::UNSPECIFIED.into(),
+        }
+    }
+
     /// The length of an address in bytes.
     pub fn width(self) -> usize {
         match self {
@@ -78,8 +85,7 @@ impl RouteSocket {
 
     /// Makes one change; `what` completes "cannot ..." in an error.
     pub fn change(&mut self, what: &str, message: RouteNetlinkMessage, flags: u16) -> Result<()> {
-        self.0.call(what, &request(&message, flags), |_| Ok(()))?;
-        Ok(())
+        self.0.order(what, &request(&message, flags))
     }
 
     /// Sends a get or, with `NLM_F_DUMP`, a dump, and keeps what `parse` makes of each payload.
@@ -88,10 +94,9 @@ impl RouteSocket {
         what: &str,
         message: RouteNetlinkMessage,
         flags: u16,
-        mut parse: impl FnMut(&[u8]) -> std::result::Result<Option<T>, netlink_packet_core::DecodeError>,
+        parse: impl FnMut(&[u8]) -> std::result::Result<Option<T>, netlink_packet_core::DecodeError>,
     ) -> Result<Vec<T>> {
-        let found = self.0.call(what, &request(&message, flags), &mut parse)?;
-        Ok(found.into_iter().flatten().collect())
+        self.0.call(what, &request(&message, flags), parse)
     }
 }
 
@@ -131,12 +136,15 @@ fn request(message: &impl NetlinkSerializable, flags: u16) -> Request {
 
 /// A fixed header followed by flat attributes.
 fn encode(header: &[u8], fields: &[(u16, &[u8])]) -> Vec<u8> {
-    let field =
-        |(kind, value): &(u16, &[u8])| netlink_packet_core::DefaultNla::new(*kind, value.to_vec());
+    let field = |(kind, value): &(u16, &[u8])| DefaultNla::new(*kind, value.to_vec());
     let fields: Vec<_> = fields.iter().map(field).collect();
-    let mut encoded = vec![0; fields.as_slice().buffer_len()];
-    fields.as_slice().emit(&mut encoded);
-    [header, &encoded].concat()
+    [header, &emit(&fields)].concat()
+}
+
+fn emit(attributes: &[DefaultNla]) -> Vec<u8> {
+    let mut bytes = vec![0; attributes.buffer_len()];
+    attributes.emit(&mut bytes);
+    bytes
 }
 
 /// The attributes in `bytes`, as far as they are well formed.

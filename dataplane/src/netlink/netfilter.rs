@@ -1,6 +1,6 @@
 //! The socket that nftables and conntrack share.
 
-use netlink_packet_core::{DefaultNla, Emitable, NLA_F_NESTED};
+use netlink_packet_core::{DefaultNla, NLA_F_NESTED};
 use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
 };
@@ -27,10 +27,8 @@ impl NetfilterSocket {
         request: &Request,
         mut read: impl FnMut(&[u8]) -> Option<T>,
     ) -> Result<Vec<T>> {
-        let replies = self
-            .0
-            .call(what, request, |payload| Ok(read(body(payload))))?;
-        Ok(replies.into_iter().flatten().collect())
+        self.0
+            .call(what, request, |payload| Ok(read(body(payload))))
     }
 }
 
@@ -48,9 +46,7 @@ pub(super) fn request(
 }
 
 pub(super) fn nested(kind: u16, attributes: &[DefaultNla]) -> DefaultNla {
-    let mut bytes = vec![0; attributes.buffer_len()];
-    attributes.emit(&mut bytes);
-    DefaultNla::new(kind | NLA_F_NESTED, bytes)
+    DefaultNla::new(kind | NLA_F_NESTED, super::emit(attributes))
 }
 
 pub(super) fn number(kind: u16, value: u32) -> DefaultNla {

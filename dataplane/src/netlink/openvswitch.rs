@@ -35,7 +35,6 @@ pub fn delete_datapath(name: &str) -> Result<()> {
     )?;
     let kind = ids
         .into_iter()
-        .flatten()
         .next()
         .ok_or_else(|| Error::new(&what, Errno::EOPNOTSUPP))?;
     // The last four bytes are a link index, unused where a name is given.
@@ -44,16 +43,14 @@ pub fn delete_datapath(name: &str) -> Result<()> {
         &header,
         &[(OVS_DP_ATTR_NAME, format!("{name}\0").as_bytes())],
     );
-    (socket
-        .call(
-            &what,
-            &Request {
-                kind,
-                flags: 0,
-                payload,
-            },
-            |_| Ok(()),
-        )
-        .map(drop))
+    let flags = 0;
+    (socket.order(
+        &what,
+        &Request {
+            kind,
+            flags,
+            payload,
+        },
+    ))
     .or_else(|error| error.or(&[Errno::ENODEV], ()))
 }

@@ -1,7 +1,7 @@
 //! Routes, and the kernel's choice among them.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 
 pub use berth_conflist::entry::MAIN_TABLE;
 use ipnetwork::IpNetwork;
@@ -91,8 +91,8 @@ impl Route {
             header, attributes, ..
         } = RouteMessage::parse(payload)?;
         let anywhere = match header.address_family {
-            AddressFamily::Inet => IpAddr::from(Ipv4Addr::UNSPECIFIED),
-            AddressFamily::Inet6 => IpAddr::from(Ipv6Addr::UNSPECIFIED),
+            AddressFamily::Inet => Family::V4.unspecified(),
+            AddressFamily::Inet6 => Family::V6.unspecified(),
             _ => return Ok(None),
         };
         let destination = attributes.iter().find_map(|attribute| match attribute {

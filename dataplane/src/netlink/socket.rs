@@ -100,12 +100,12 @@ impl Socket {
         })
     }
 
-    /// Sends one request and parses each reply's payload.
+    /// Sends one request, and keeps what `parse` makes of each reply's payload.
     pub fn call<T>(
         &mut self,
         what: &str,
         request: &Request,
-        mut parse: impl FnMut(&[u8]) -> std::result::Result<T, DecodeError>,
+        mut parse: impl FnMut(&[u8]) -> std::result::Result<Option<T>, DecodeError>,
     ) -> Result<Vec<T>> {
         let is_dump = request.flags & NLM_F_DUMP == NLM_F_DUMP;
         for _ in 0..DUMP_TRIES {
@@ -113,14 +113,20 @@ impl Socket {
             self.frame(&mut bytes, request, if is_dump { 0 } else { NLM_F_ACK });
             self.send(what, &bytes)?;
             let mut parsed = Vec::new();
-            let consistent =
-                self.receive(what, self.sequence, |payload| parsed.push(parse(payload)))?;
+            let consistent = self.receive(what, self.sequence, |payload| {
+                parsed.extend(parse(payload).transpose())
+            })?;
             if consistent {
                 let parsed: std::result::Result<_, _> = parsed.into_iter().collect();
                 return parsed.map_err(Error::malformed(what));
             }
         }
         Err(Error::new(what, Errno::EAGAIN))
+    }
+
+    /// Sends one request, of which only the verdict matters.
+    pub fn order(&mut self, what: &str, request: &Request) -> Result<()> {
+        self.call(what, request, |_| Ok(None::<()>)).map(drop)
     }
 
     /// Sends requests that the kernel answers only to refuse; `what` describes one by its index.

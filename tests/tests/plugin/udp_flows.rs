@@ -55,19 +55,24 @@ fn other_flows_are_spared() {
         far.serve(FAR, PORT);
         node.serve(NODE, PORT);
         node.serve(NODE, 8081);
+        node.serve(NODE6, 8081);
+        node.client.serve(CLIENT6, PORT + 2);
         let spared = [
             node.client.connect(Proto::Udp, FAR, PORT),
             node.client.connect(Proto::Udp, FAR, PORT + 2),
             node.client.connect(Proto::Udp, NODE, 8081),
             node.client.connect(Proto::Udp, NODE_B, PORT),
             node.client.connect(Proto::Tcp, NODE, PORT),
+            node.connect(Proto::Udp, CLIENT6, PORT + 2),
+            node.client.connect(Proto::Udp, NODE6, 8081),
         ];
         let ports = [mapping("udp", NODE, PORT), udp(PORT + 2)];
-        let dns = node.pod("dns").ports(ports).wire();
+        let dns = node.pod("dns").families(Families::Dual).ports(ports).wire();
         for verb in ["ADD", "DEL"] {
             spared.iter().for_each(Connection::poke);
             dns.call(verb).ok();
-            let table = node.run("conntrack --dump");
+            let table = node.run("conntrack --dump") + &node.run("conntrack --dump --family ipv6");
+            assert!(!table.contains("dport=0 "), "a decoy is left:\n{table}");
             for flow in &spared {
                 let listed = table.contains(&format!("sport={} ", flow.source_port()));
                 assert!(

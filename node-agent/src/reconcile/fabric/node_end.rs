@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use berth_dataplane::net::tunnels::Tunnel;
+use berth_dataplane::netlink::conntrack;
 use berth_dataplane::netlink::nft::Field::{self, Destination, Source};
 use berth_dataplane::netlink::nft::HookPoint::{Forward, Input, Postrouting, Prerouting};
 use berth_dataplane::netlink::nft::Verdict::{Accept, Drop};
@@ -70,7 +71,9 @@ pub fn forget_udp_flows(intents: &BTreeMap<String, Intent>) -> netlink::Result<(
     };
     for family in Family::BOTH {
         if intents.values().any(|intent| intent.carries(family)) {
-            let flows = socket.udp_flows(family, None, |flow| is_remote(flow.answering.ip()))?;
+            let flows = socket.udp_flows(family, conntrack::Filter::default(), |flow| {
+                is_remote(flow.answering.ip())
+            })?;
             flows
                 .into_iter()
                 .try_for_each(|flow| socket.delete_flow(flow))?;
