@@ -13,6 +13,8 @@ use crate::netlink::{Family, Kernel, NetfilterSocket, Result, RouteSocket};
 
 /// Where kube-proxy parks Service addresses in IPVS mode.
 pub const IPVS_LINK: &str = "kube-ipvs0";
+/// Asking for more ports than this costs what listing a full node's does.
+const MOST_QUESTIONS: usize = 256;
 
 #[derive(Debug, Default)]
 pub(super) struct Observed {
@@ -70,11 +72,11 @@ pub(super) fn observe(
     };
     observed.get(socket, wanted.elements.keys().chain(held.elements.keys()))?;
     for family in Family::BOTH {
-        // A claim on every address evicts those on one, which only a listing can find.
-        let mut ports = wanted.elements.keys().filter_map(|slot| slot.port());
-        if ports.any(|port| port.family == family && port.address.is_none()) {
-            observed.list(socket, &[Role::ByAddress, Role::ToAddress], family)?;
-        }
+        let ports = wanted.elements.keys().filter_map(|slot| match slot {
+            Slot::Target(port) if port.family == family => Some(*port),
+            _ => None,
+        });
+        observed.find_rivals(socket, family, &Vec::from_iter(ports))?;
         if !observed.services.is_empty() {
             observed.list(socket, &[Role::Spared], family)?;
         }
@@ -115,6 +117,40 @@ impl Observed {
             );
         }
         Ok(())
+    }
+
+    /// The claims on one address that those of `ports` which are on every address would evict.
+    fn find_rivals(
+        &mut self,
+        socket: &mut NetfilterSocket,
+        family: Family,
+        ports: &[Port],
+    ) -> Result<()> {
+        if ports.is_empty() {
+            return Ok(());
+        }
+        self.list(socket, &[Role::HostIps], family)?;
+        let named = self.elements.keys().filter_map(|slot| match slot {
+            Slot::HostIp(address) if Family::of(*address) == family => Some(*address),
+            _ => None,
+        });
+        let named: Vec<_> = named.filter(|address| !address.is_unspecified()).collect();
+        let wide = ports.iter().filter(|port| port.address.is_none());
+        let rivals = wide.flat_map(|port| {
+            (named.iter()).map(|address| Port {
+                address: Some(*address),
+                ..*port
+            })
+        });
+        let rivals: Vec<_> = rivals.take(MOST_QUESTIONS + 1).collect();
+        if rivals.len() > MOST_QUESTIONS || !self.elements.contains_key(&Slot::all_host_ips(family))
+        {
+            return self.list(socket, &[Role::ByAddress, Role::ToAddress], family);
+        }
+        let slots = rivals
+            .iter()
+            .flat_map(|port| [Slot::Policy(*port), Slot::Target(*port)]);
+        self.get(socket, &Vec::from_iter(slots))
     }
 
     fn note(&mut self, role: Role, family: Family, elements: Vec<(Vec<u8>, Element)>) {

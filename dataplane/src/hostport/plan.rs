@@ -9,8 +9,9 @@ use super::claims::Wanted;
 use super::flows::Stale;
 use super::layout::{self, Loopback};
 use super::observe::Observed;
-use super::slot::{Port, Slot, decode_target};
+use super::slot::{Port, Role, Slot, decode_target};
 use super::{Reach, TABLE};
+use crate::netlink::Family;
 use crate::netlink::nft::{Change, Element, Extent, Layout, LayoutPlan, Value};
 
 #[derive(Debug, Default)]
@@ -72,19 +73,16 @@ pub(super) fn plan(
             .as_deref()
             .is_some_and(|owner| strangers.contains(owner))
     };
-    let spared: BTreeMap<_, _> = (observed.services.iter())
-        .map(|address| {
-            (
-                Slot::Spared(*address),
-                Element {
-                    value: Value::Nothing,
-                    comment: None,
-                    expiring: false,
-                },
-            )
-        })
+    let bare = Element {
+        value: Value::Nothing,
+        comment: None,
+        expiring: false,
+    };
+    let services = observed.services.iter().copied().map(Slot::Spared);
+    let shared: BTreeMap<_, _> = (services.chain(host_ips(wanted, reach, observed)))
+        .map(|slot| (slot, bare.clone()))
         .collect();
-    let wish = |slot| wanted.elements.get(slot).or(spared.get(slot));
+    let wish = |slot| wanted.elements.get(slot).or(shared.get(slot));
 
     let speaks_for_all = matches!(reach, Reach::Node { .. }) && strangers.is_empty();
     let mut plan = Plan {
@@ -101,7 +99,7 @@ pub(super) fn plan(
         let may_go = match reach {
             _ if found.expiring => wish(slot).is_some(),
             Reach::Owner { owner, .. } => {
-                let is_service = matches!(slot, Slot::Spared(_)) && !spared.is_empty();
+                let is_service = matches!(slot, Slot::Spared(_)) && !observed.services.is_empty();
                 wish(slot).is_some()
                     || is_evicted
                     || is_service
@@ -116,7 +114,7 @@ pub(super) fn plan(
         }
     }
     let mut added = BTreeMap::<_, Vec<_>>::new();
-    for (slot, element) in wanted.elements.iter().chain(&spared) {
+    for (slot, element) in wanted.elements.iter().chain(&shared) {
         if observed
             .elements
             .get(slot)
@@ -141,11 +139,18 @@ pub(super) fn plan(
         }
         _ => {
             let table = layout::table(loopback, wanted.policies.iter().copied(), &wanted.subnets);
-            let needed = table.plan(observed.layout.as_ref(), Extent::AtLeast);
+            let steps = |extent| {
+                let mut steps = table.plan(observed.layout.as_ref(), extent);
+                steps
+                    .build
+                    .retain(|change| !Family::BOTH.map(add_host_ips).contains(change));
+                steps
+            };
+            let needed = steps(Extent::AtLeast);
             plan.rebuilds = !needed.build.is_empty();
             // A stranger's policy and subnet are not known, so nothing shared may be pruned.
             if speaks_for_all {
-                table.plan(observed.layout.as_ref(), Extent::Exactly)
+                steps(Extent::Exactly)
             } else {
                 needed
             }
@@ -160,6 +165,17 @@ pub(super) fn plan(
         }
     }
     plan.changes = layout.build;
+    // Packets do without these sets, so a table that lacks them is not damaged.
+    let is_unlisted = |family: &Family| {
+        let all = Slot::all_host_ips(*family);
+        shared.contains_key(&all) && !observed.elements.contains_key(&all)
+    };
+    plan.changes.extend(
+        Family::BOTH
+            .into_iter()
+            .filter(is_unlisted)
+            .map(add_host_ips),
+    );
     (plan.changes).extend(
         deleted
             .into_iter()
@@ -172,6 +188,29 @@ pub(super) fn plan(
     );
     plan.changes.extend(layout.prune);
     plan
+}
+
+fn add_host_ips(family: Family) -> Change {
+    Change::AddSet(Role::HostIps.set(family))
+}
+
+/// The addresses that claims name, in each family of which enough has been read to tell.
+fn host_ips(wanted: &Wanted<'_>, reach: &Reach<'_>, observed: &Observed) -> BTreeSet<Slot> {
+    let mut families: BTreeSet<_> = wanted.elements.keys().map(|slot| slot.place().1).collect();
+    if matches!(reach, Reach::Node { .. }) {
+        families.extend(observed.elements.keys().map(|slot| slot.place().1));
+    }
+    let standing = observed
+        .elements
+        .iter()
+        .filter(|(_, found)| !found.expiring);
+    let named = (wanted.elements.iter().chain(standing)).filter_map(|(slot, _)| {
+        slot.port()
+            .filter(|port| families.contains(&port.family))?
+            .address
+    });
+    let all = families.iter().copied().map(Slot::all_host_ips);
+    named.map(Slot::HostIp).chain(all).collect()
 }
 
 /// The owners in the table that the goal does not speak for, and whose claim may be the newest.

@@ -30,6 +30,9 @@ pub(super) enum Slot {
     Hairpin(IpAddr),
     /// A Service's address, which IPVS makes look like the node's.
     Spared(IpAddr),
+    /// An address that some claim names. No rule reads it: it tells a claim on every address where
+    /// to look for those that it evicts. The unspecified address says that none is left out.
+    HostIp(IpAddr),
 }
 
 /// What a set is for. There is one of each per family.
@@ -41,6 +44,7 @@ pub(super) enum Role {
     ToPort,
     Hairpin,
     Spared,
+    HostIps,
 }
 
 impl Port {
@@ -79,13 +83,14 @@ impl fmt::Display for Port {
 }
 
 impl Role {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::ByAddress,
         Self::ByPort,
         Self::ToAddress,
         Self::ToPort,
         Self::Hairpin,
         Self::Spared,
+        Self::HostIps,
     ];
 
     pub fn name(self, family: Family) -> &'static str {
@@ -96,6 +101,7 @@ impl Role {
             Self::ToPort => ["to_port4", "to_port6"],
             Self::Hairpin => ["hairpin4", "hairpin6"],
             Self::Spared => ["spared4", "spared6"],
+            Self::HostIps => ["host_ips4", "host_ips6"],
         };
         if family == Family::V4 { v4 } else { v6 }
     }
@@ -104,17 +110,17 @@ impl Role {
         let address = Type::address(family);
         Set {
             name: self.name(family),
-            timed: self != Self::Spared,
+            timed: !matches!(self, Self::Spared | Self::HostIps),
             key: match self {
                 Self::ByAddress | Self::ToAddress => vec![address, Type::Protocol, Type::Port],
                 Self::ByPort | Self::ToPort => vec![Type::Protocol, Type::Port],
                 Self::Hairpin => vec![address, address],
-                Self::Spared => vec![address],
+                Self::Spared | Self::HostIps => vec![address],
             },
             holds: match self {
                 Self::ByAddress | Self::ByPort => Holds::Verdict,
                 Self::ToAddress | Self::ToPort => Holds::Data(vec![address, Type::Port]),
-                Self::Hairpin | Self::Spared => Holds::Nothing,
+                Self::Hairpin | Self::Spared | Self::HostIps => Holds::Nothing,
             },
         }
     }
@@ -139,16 +145,22 @@ impl Role {
             Self::ToPort => Slot::Target(port(None)?),
             Self::Hairpin => Slot::Hairpin(address()?),
             Self::Spared => Slot::Spared(address()?),
+            Self::HostIps => Slot::HostIp(address()?),
         };
         (slot.key() == key).then_some(slot)
     }
 }
 
 impl Slot {
+    /// Present once every address that a claim of this family names is.
+    pub fn all_host_ips(family: Family) -> Self {
+        Self::HostIp(family.unspecified())
+    }
+
     pub fn port(self) -> Option<Port> {
         match self {
             Self::Policy(port) | Self::Target(port) => Some(port),
-            Self::Hairpin(_) | Self::Spared(_) => None,
+            Self::Hairpin(_) | Self::Spared(_) | Self::HostIp(_) => None,
         }
     }
 
@@ -173,6 +185,7 @@ impl Slot {
             Self::Target(port) => (Role::ToPort, port.family),
             Self::Hairpin(address) => (Role::Hairpin, Family::of(address)),
             Self::Spared(address) => (Role::Spared, Family::of(address)),
+            Self::HostIp(address) => (Role::HostIps, Family::of(address)),
         }
     }
 
@@ -183,7 +196,7 @@ impl Slot {
                 concatenate(&[&address, &[port.protocol as u8], &port.number.to_be_bytes()])
             }
             Self::Hairpin(address) => octets(address).repeat(2),
-            Self::Spared(address) => octets(address),
+            Self::Spared(address) | Self::HostIp(address) => octets(address),
         }
     }
 }

@@ -12,7 +12,7 @@ use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, soc
 
 use super::{Primary, Signal};
 use crate::http;
-use crate::netlink::{Result, RouteFilter, RouteKind, RouteSocket};
+use crate::netlink::{Family, Result, RouteFilter, RouteKind, RouteSocket};
 
 /// The protocol numbers of BIRD's and Felix's routes.
 pub const BIRD: u8 = 12;
@@ -72,12 +72,22 @@ impl Progress {
 
 /// Whether the blackhole over one of this node's address blocks is in.
 pub fn has_block_route(routes: &mut RouteSocket) -> Result<bool> {
-    Ok(!blocks(routes)?.is_empty())
+    // Each listing walks all of a family's routes, and IPv6 has three for every veth.
+    Ok(!blocks_of(Family::V4, routes)?.is_empty() || !blocks_of(Family::V6, routes)?.is_empty())
 }
 
 /// This node's address blocks, by the blackholes over them.
 pub fn blocks(routes: &mut RouteSocket) -> Result<Vec<IpNetwork>> {
+    Ok([
+        blocks_of(Family::V4, routes)?,
+        blocks_of(Family::V6, routes)?,
+    ]
+    .concat())
+}
+
+fn blocks_of(family: Family, routes: &mut RouteSocket) -> Result<Vec<IpNetwork>> {
     let blackholes = routes.routes(RouteFilter {
+        family: Some(family),
         kind: Some(RouteKind::BlackHole),
         ..RouteFilter::default()
     })?;

@@ -51,6 +51,46 @@ fn a_reused_address_survives_its_old_owners_del() {
 }
 
 #[test]
+fn a_wildcard_evicts_a_host_ip_that_the_node_gets_later() {
+    on_node(|node| {
+        const FLOATING: &str = "192.0.2.50";
+        let _old = node
+            .pod("old")
+            .ports([mapping("tcp", FLOATING, PORT)])
+            .start();
+        let new = node.pod("new").ports([tcp(PORT)]).start();
+        node.ip(&format!("addr add {FLOATING}/24 dev to-client"));
+        node.client.expect(&new, FLOATING, PORT);
+    });
+}
+
+#[test]
+fn a_wildcard_evicts_where_the_table_does_not_list_its_host_ips() {
+    on_node(|node| {
+        for (verb, port) in [("delete", 8000), ("flush", 8010)] {
+            let start = |name, ports| node.pod(&format!("{name}-{verb}")).ports([ports]).start();
+            let first = start("first", mapping("tcp", NODE, port));
+            let _second = start("second", mapping("tcp", NODE_B, port + 1));
+            node.nft(&format!("{verb} set inet berth host_ips4"));
+            first.call("CHECK").ok();
+            // The first ADD lists the claims, and the second relies on what that one noted.
+            let (third, fourth) = (start("third", tcp(port)), start("fourth", tcp(port + 1)));
+            node.client.expect(&third, NODE, port);
+            node.client.expect(&fourth, NODE_B, port + 1);
+        }
+    });
+}
+
+#[test]
+fn a_range_of_wildcards_evicts_too() {
+    on_node(|node| {
+        let _old = node.pod("old").ports([mapping("tcp", NODE, 8999)]).start();
+        let new = node.pod("new").ports((8000..9000).map(tcp)).start();
+        node.client.expect(&new, NODE, 8999);
+    });
+}
+
+#[test]
 fn a_wildcard_evicts_an_older_host_ip() {
     on_node(|node| {
         let ports = [NODE, NODE6].map(|address| mapping("tcp", address, PORT));
