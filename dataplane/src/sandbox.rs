@@ -153,21 +153,55 @@ impl Census {
     pub fn take(socket: &mut RouteSocket) -> netlink::Result<Self> {
         let mut census = Self::default();
         for link in socket.links()? {
-            if let Some((peer, netns)) = link.peer.and_then(|peer| Some((peer.index, peer.netns?)))
-            {
-                for address in socket.addresses_in(netns)? {
-                    if address.link == peer && !address.is_link_local() {
-                        census
-                            .holders
-                            .entry(address.ip())
-                            .or_default()
-                            .push(link.name.clone());
-                    }
-                }
-            }
-            census.links.insert(link.name.clone(), link);
+            census.add(socket, link)?;
         }
         Ok(census)
+    }
+
+    /// Reads again only these links, and those that lead to these namespaces.
+    pub fn renew(
+        &mut self,
+        socket: &mut RouteSocket,
+        links: &BTreeSet<u32>,
+        namespaces: &BTreeSet<i32>,
+    ) -> netlink::Result<()> {
+        let (mut indexes, mut names) = (links.clone(), HashSet::new());
+        let is_stale = |link: &Link| {
+            let netns = link.peer.and_then(|peer| peer.netns);
+            links.contains(&link.index) || netns.is_some_and(|id| namespaces.contains(&id))
+        };
+        for (name, link) in self.links.extract_if(|_, link| is_stale(link)) {
+            indexes.insert(link.index);
+            names.insert(name);
+        }
+        let mut fresh = Vec::new();
+        for index in indexes {
+            fresh.extend(socket.link(index)?);
+        }
+        names.extend(fresh.iter().map(|link| link.name.clone()));
+        self.holders.retain(|_, holders| {
+            holders.retain(|name| !names.contains(name));
+            !holders.is_empty()
+        });
+        (self.files, self.mounted) = Default::default();
+        fresh
+            .into_iter()
+            .try_for_each(|link| self.add(socket, link))
+    }
+
+    fn add(&mut self, socket: &mut RouteSocket, link: Link) -> netlink::Result<()> {
+        if let Some((peer, netns)) = link.peer.and_then(|peer| Some((peer.index, peer.netns?))) {
+            for address in socket.addresses_in(netns)? {
+                if address.link == peer && !address.is_link_local() {
+                    self.holders
+                        .entry(address.ip())
+                        .or_default()
+                        .push(link.name.clone());
+                }
+            }
+        }
+        self.links.insert(link.name.clone(), link);
+        Ok(())
     }
 
     pub fn link(&self, name: &str) -> Option<&Link> {

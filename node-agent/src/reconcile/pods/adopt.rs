@@ -32,11 +32,15 @@ pub struct Stray {
     pub liveness: Liveness,
 }
 
-/// The cache's files that no record accounts for.
-pub fn read_cache(roster: &Roster, folder: &Path) -> Vec<Cached> {
+/// The cache's files that neither a record nor a DEL accounts for.
+pub fn read_cache(roster: &Roster, folder: &Path) -> anyhow::Result<Vec<Cached>> {
     let mut cached = read_cache_except(roster.all(), folder);
     cached.retain(|cached| roster.get(&owner(cached)).is_none());
-    cached
+    if !cached.is_empty() {
+        let released = roster.store.released()?;
+        cached.retain(|cached| !released.contains(owner(cached).digest()));
+    }
+    Ok(cached)
 }
 
 /// Gives berth the ports of the pods that it attached before its entry took hostPorts.

@@ -10,7 +10,7 @@ mod ports;
 mod removal;
 mod roster;
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::fmt::Display;
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -20,7 +20,7 @@ use berth_conflist::cache;
 use berth_conflist::chain::Active;
 use berth_conflist::entry::Entry;
 use berth_dataplane::attachment::{Record, findings};
-use berth_dataplane::hostport::flows;
+use berth_dataplane::hostport::{IPVS_LINK, flows};
 use berth_dataplane::netlink::{Kernel, Link};
 use berth_dataplane::watch::{Change, PodChange};
 use nix::poll::PollFd;
@@ -77,8 +77,16 @@ struct Scope {
     /// berth's entry may have changed.
     settings: bool,
     files: bool,
-    links: bool,
+    /// The node's links, and the pods' namespaces, in which a link or an address has changed.
+    links: BTreeSet<u32>,
+    namespaces: BTreeSet<i32>,
     heard: Heard,
+}
+
+impl Scope {
+    fn has_links(&self) -> bool {
+        self.everything || !self.links.is_empty() || !self.namespaces.is_empty()
+    }
 }
 
 impl Pods {
@@ -106,12 +114,23 @@ impl Pods {
     ) -> anyhow::Result<()> {
         let joined = Joined::of(pass);
         let (mut unseen, mut adopted) = (HashSet::new(), HashSet::new());
+        let had_ipvs = self.roster.census.link(IPVS_LINK).is_some();
         let mut suspects_portmap = scope.everything || scope.heard.portmap;
-        if scope.files || scope.links {
+        if scope.files || scope.has_links() {
             self.roster.refresh()?;
-            let cached = adopt::read_cache(&self.roster, &folders.cache);
-            if scope.links || self.roster.has_unjudged() || !cached.is_empty() {
-                unseen.extend(self.roster.judge(&mut self.kernel)?);
+            let cached = adopt::read_cache(&self.roster, &folders.cache)?;
+            if scope.has_links() || self.roster.has_unjudged() || !cached.is_empty() {
+                let Scope {
+                    links, namespaces, ..
+                } = scope;
+                unseen.extend(
+                    match scope.everything || !cached.is_empty() || self.monitors.is_deaf() {
+                        true => self.roster.judge(&mut self.kernel)?,
+                        false => self
+                            .roster
+                            .judge_changes(&mut self.kernel, links, namespaces)?,
+                    },
+                );
                 suspects_portmap |= self.has_lost_unrecorded() || self.portmap_has_rules;
             }
             self.strays = Strays::find(&self.roster, &mut self.kernel, &cached, joined.as_ref())?;
@@ -135,7 +154,10 @@ impl Pods {
             }
         }
         let mut is_serving = true;
-        if scope.files || scope.links || scope.heard.table || suspects_portmap {
+        // Under IPVS the table follows the node's addresses too.
+        let has_new_services =
+            scope.has_links() && (had_ipvs || self.roster.census.link(IPVS_LINK).is_some());
+        if self.roster.take_change() || has_new_services || scope.heard.table || suspects_portmap {
             let were_flushed = std::mem::take(&mut self.flows_are_flushed);
             is_serving = ports::keep(&mut self.roster, &mut self.kernel, &adopted, pass)?;
             let manages = pass.mode == Mode::Manage;
@@ -258,19 +280,20 @@ impl Pods {
         let everything = self.unsettled
             || pass.causes.iter().any(is_wide)
             || heard.pods.contains(&PodChange::Lost);
-        let on_node = pass
-            .changes
-            .iter()
-            .any(|change| matches!(change, Change::Link(_) | Change::Address(_)));
-        let in_pods = heard
-            .pods
-            .iter()
-            .any(|change| matches!(change, PodChange::Link(_)));
+        let links = pass.changes.iter().filter_map(|change| match change {
+            Change::Link(index) | Change::Address(index) => Some(*index),
+            _ => None,
+        });
+        let namespaces = heard.pods.iter().filter_map(|change| match change {
+            PodChange::Link(id) => Some(*id),
+            _ => None,
+        });
         Scope {
             everything,
             settings: pass.causes.contains(&Cause::Facts) || pass.causes.contains(&Cause::Resync),
             files: pass.causes.contains(&Cause::Files),
-            links: everything || on_node || in_pods,
+            links: links.collect(),
+            namespaces: namespaces.collect(),
             heard,
         }
     }
@@ -328,9 +351,7 @@ impl Reconciler for Pods {
             .for_each(|finding| pass.finding(finding));
         // A pod that no veth leads to, such as macvlan's, raises no event on the node.
         let is_silent = |record: &Record| self.roster.census.host_end(&record.sandbox).is_none();
-        if self.monitors.refusals().next().is_some()
-            || self.roster.live().into_iter().any(is_silent)
-        {
+        if self.monitors.is_deaf() || self.roster.live().into_iter().any(is_silent) {
             pass.again_at(self.looked_everywhere + PATROL);
         }
         Ok(())

@@ -72,6 +72,10 @@ impl Monitors {
             .chain(self.pods.as_ref().err())
     }
 
+    pub fn is_deaf(&self) -> bool {
+        self.refusals().next().is_some()
+    }
+
     pub fn descriptors(&self) -> Vec<PollFd<'_>> {
         let firewall = self
             .firewall

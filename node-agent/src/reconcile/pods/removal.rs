@@ -101,7 +101,7 @@ fn hand_back_all(
     if roster.is_empty() && joined.is_none() && !hostport::is_present(kernel)? {
         return Ok(true);
     }
-    let cached = adopt::read_cache(roster, &folders.cache);
+    let cached = adopt::read_cache(roster, &folders.cache)?;
     roster.judge(kernel)?;
     let mut strays = Strays::find(roster, kernel, &cached, joined.as_ref())?;
     // A pod whose record was lost still depends on berth.

@@ -1,6 +1,6 @@
 //! The records, and what the kernel says of their sandboxes.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use berth_dataplane::STATE_DIR;
 use berth_dataplane::attachment::{Owner, Record};
@@ -14,6 +14,7 @@ pub struct Roster {
     /// Never older than a record that has a liveness.
     pub census: Census,
     entries: BTreeMap<String, Entry>,
+    has_changed: bool,
 }
 
 struct Entry {
@@ -29,6 +30,7 @@ impl Roster {
             store: Store::at(STATE_DIR),
             census: Census::default(),
             entries: BTreeMap::new(),
+            has_changed: true,
         }
     }
 
@@ -39,8 +41,10 @@ impl Roster {
     /// Reads the records that were written since the last call.
     pub fn refresh(&mut self) -> anyhow::Result<()> {
         let listed: HashMap<_, _> = self.store.list()?.into_iter().collect();
+        let known = self.entries.len();
         self.entries
             .retain(|name, entry| listed.get(name) == Some(&entry.stamp));
+        self.has_changed |= self.entries.len() != known.max(listed.len());
         for (name, stamp) in listed {
             if !self.entries.contains_key(&name)
                 && let Some(record) = self.store.read(&name).transpose()
@@ -75,18 +79,42 @@ impl Roster {
     /// Takes a census and judges every sandbox by it. Returns the owners not judged before.
     pub fn judge(&mut self, kernel: &mut Kernel) -> anyhow::Result<Vec<Owner>> {
         self.census = Census::take(&mut kernel.routes)?;
+        Ok(self.apply_census())
+    }
+
+    /// The same, by what has changed since the last census. An event may be yet to come, so that
+    /// can only show that all is well: any other verdict takes a whole census.
+    pub fn judge_changes(
+        &mut self,
+        kernel: &mut Kernel,
+        links: &BTreeSet<u32>,
+        namespaces: &BTreeSet<i32>,
+    ) -> anyhow::Result<Vec<Owner>> {
+        self.census.renew(&mut kernel.routes, links, namespaces)?;
+        let is_plugged = |record: &Record| self.census.host_end(&record.sandbox).is_some();
+        if self.all().all(is_plugged) {
+            Ok(self.apply_census())
+        } else {
+            self.judge(kernel)
+        }
+    }
+
+    fn apply_census(&mut self) -> Vec<Owner> {
         let mut newcomers = Vec::new();
         for entry in self.entries.values_mut() {
-            if let Ok(record) = &entry.record
-                && entry
-                    .liveness
-                    .replace(self.census.liveness(&record.sandbox))
-                    .is_none()
-            {
-                newcomers.push(record.owner.clone());
-            }
+            let Ok(record) = &entry.record else { continue };
+            let earlier = entry
+                .liveness
+                .replace(self.census.liveness(&record.sandbox));
+            self.has_changed |= earlier != entry.liveness;
+            newcomers.extend(earlier.is_none().then(|| record.owner.clone()));
         }
-        Ok(newcomers)
+        newcomers
+    }
+
+    /// Whether a record or a verdict has changed since this was last asked.
+    pub fn take_change(&mut self) -> bool {
+        std::mem::take(&mut self.has_changed)
     }
 
     pub fn has_unjudged(&self) -> bool {

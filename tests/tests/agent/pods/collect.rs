@@ -85,6 +85,7 @@ fn a_pod_whose_stack_is_in_user_space_keeps_its_port() {
         let node = node_with(Kind::Flannel);
         let agent = join();
         let web = Runtime::default().run(node.pod("web").ports([tcp(8080)]));
+        eventually(|| attached(&agent, 1));
         let _stack = web.enter(|| {
             let stack = socket(
                 AddressFamily::Packet,
