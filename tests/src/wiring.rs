@@ -137,7 +137,10 @@ impl Pod {
         let mut ips = Vec::new();
         for (address, next_hop) in spec.families.pick(
             (format!("{v4}/32"), CALICO_NEXT_HOP),
-            (format!("fd00:244::1:{number}/128"), CALICO_NEXT_HOP6),
+            (
+                format!("fd00:244::1:{}/128", 32 + spec.serial % 9_000),
+                CALICO_NEXT_HOP6,
+            ),
         ) {
             outside += &format!("; route add {address} dev {veth} scope link");
             if next_hop == CALICO_NEXT_HOP {

@@ -5,7 +5,7 @@ use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
 use berth_tests::{
-    Agent, Cluster, NODE, Proto, REMOTE, Runtime, Sandbox, TARGET, agent, files, tcp,
+    Agent, Cluster, Host, NODE, Node, Proto, REMOTE, Runtime, TARGET, agent, files, tcp,
 };
 use nix::time::clock_getcpuclockid;
 use nix::unistd::Pid;
@@ -13,14 +13,14 @@ use serde_json::json;
 
 use crate::Size;
 use crate::latency::time_until;
-use crate::plugin::service_rules;
+use crate::load::service_rules;
 use crate::report::{Report, milliseconds};
 
 const FIRST_PORT: u16 = 20_000;
 const ROUTE: &str = "10.71.0.0/16";
 const CHURN: u32 = 100;
 /// For the agent to finish with what went before.
-const REST: Duration = Duration::from_secs(2);
+pub const REST: Duration = Duration::from_secs(2);
 
 pub fn measure(node: &Cluster, size: &Size, report: &mut Report) {
     let runtime = Runtime::default();
@@ -50,15 +50,9 @@ pub fn measure(node: &Cluster, size: &Size, report: &mut Report) {
     );
 
     sleep(REST);
-    let (window, before) = (
-        Duration::from_secs(size.idle_seconds),
-        processor_time(&agent),
-    );
-    sleep(window);
-    let share = (processor_time(&agent) - before).div_duration_f64(window);
     report.limit(
         &label("idle, share of one core"),
-        share * 100.0,
+        idle_percent(&agent, size),
         "%",
         Some(0.1),
     );
@@ -70,10 +64,17 @@ pub fn measure(node: &Cluster, size: &Size, report: &mut Report) {
         "outage after a flush that takes {} foreign rules too",
         size.foreign_rules
     ));
-    report.limit(&first, outage(node, &pods), "ms", Some(100.0));
-    let outages = (0..size.slow_rounds + 2)
-        .map(|_| outage(node, &pods))
-        .collect();
+    let outage = || {
+        let ports = || (FIRST_PORT..).zip(&pods);
+        let (port, pod) = ports().last().expect("a pod");
+        let longest = outage(node, pod, port, "flush ruleset");
+        for (port, pod) in ports() {
+            node.client.expect(pod, NODE, port);
+        }
+        longest
+    };
+    report.limit(&first, outage(), "ms", Some(100.0));
+    let outages = (0..size.slow_rounds + 2).map(|_| outage()).collect();
     report.latency(&label("outage after `nft flush ruleset`"), outages, 100.0);
 }
 
@@ -107,15 +108,13 @@ fn churn(node: &Cluster, agent: &Agent, size: &Size, report: &mut Report) {
 }
 
 /// The longest time, around a flush, in which a client that keeps trying got no new connection.
-fn outage(node: &Cluster, pods: &[Sandbox]) -> f64 {
-    let ports = || (FIRST_PORT..).zip(pods);
-    let (port, pod) = ports().last().expect("a pod");
+pub fn outage(node: &Node, pod: &Host, port: u16, flush: &str) -> f64 {
     let flushed = AtomicBool::new(false);
     sleep(REST);
-    let longest = thread::scope(|scope| {
+    thread::scope(|scope| {
         scope.spawn(|| {
             sleep(Duration::from_millis(50));
-            node.flush_ruleset();
+            node.nft(flush);
             flushed.store(true, Ordering::SeqCst);
         });
         let mut longest = 0.0_f64;
@@ -133,14 +132,20 @@ fn outage(node: &Cluster, pods: &[Sandbox]) -> f64 {
             }
             sleep(Duration::from_millis(1));
         }
-    });
-    for (port, pod) in ports() {
-        node.client.expect(pod, NODE, port);
-    }
-    longest
+    })
 }
 
-fn metric(agent: &Agent, name: &str) -> f64 {
+/// The agent's share of one core while nothing happens.
+pub fn idle_percent(agent: &Agent, size: &Size) -> f64 {
+    let (window, before) = (
+        Duration::from_secs(size.idle_seconds),
+        processor_time(agent),
+    );
+    sleep(window);
+    100.0 * (processor_time(agent) - before).div_duration_f64(window)
+}
+
+pub fn metric(agent: &Agent, name: &str) -> f64 {
     let text = agent.answers("/metrics", 200).expect("the agent's metrics");
     let value = text
         .lines()
@@ -149,7 +154,7 @@ fn metric(agent: &Agent, name: &str) -> f64 {
 }
 
 /// What the agent has used, with the programs that it ran.
-fn processor_time(agent: &Agent) -> Duration {
+pub fn processor_time(agent: &Agent) -> Duration {
     const TICK: Duration = Duration::from_millis(10);
     let clock = clock_getcpuclockid(Pid::from_raw(agent.pid().cast_signed()));
     let own = clock
@@ -160,7 +165,7 @@ fn processor_time(agent: &Agent) -> Duration {
     Duration::from(own) + TICK * children.sum::<u32>()
 }
 
-fn resident_mib(agent: &Agent) -> f64 {
+pub fn resident_mib(agent: &Agent) -> f64 {
     let status = files::read(format!("/proc/{}/status", agent.pid()));
     let mut words = status
         .split_whitespace()

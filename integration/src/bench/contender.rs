@@ -16,7 +16,7 @@ use crate::report::milliseconds;
 pub struct Contender {
     pub name: &'static str,
     /// portmap's `backend`; berth has none.
-    backend: Option<&'static str>,
+    pub backend: Option<&'static str>,
     /// Which build of iptables the node has.
     pub iptables: &'static str,
 }
@@ -56,15 +56,19 @@ impl Contender {
         }
     }
 
-    /// A folder in which `iptables` is this contender's.
+    /// Makes `iptables` in `folder` this contender's.
+    pub fn link_tools(self, folder: &Path) {
+        fs::create_dir_all(folder).expect("making a folder");
+        let program = format!("/usr/sbin/xtables-{}-multi", self.iptables);
+        for tool in ["iptables", "ip6tables"] {
+            symlink(&program, folder.join(tool)).expect("linking iptables");
+        }
+    }
+
     fn tools(self) -> String {
         let folder = format!("/run/rig/iptables-{}", self.iptables);
         if !Path::new(&folder).exists() {
-            fs::create_dir(&folder).expect("making a folder");
-            let program = format!("/usr/sbin/xtables-{}-multi", self.iptables);
-            for tool in ["iptables", "ip6tables"] {
-                symlink(&program, format!("{folder}/{tool}")).expect("linking iptables");
-            }
+            self.link_tools(Path::new(&folder));
         }
         folder
     }

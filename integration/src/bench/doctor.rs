@@ -5,7 +5,7 @@ use std::time::Instant;
 use berth_tests::{Cluster, Runtime, agent, files, tcp};
 
 use crate::Size;
-use crate::plugin::service_rules;
+use crate::load::{add_routes, service_rules};
 use crate::report::{Report, milliseconds};
 
 const FIRST_PORT: u16 = 20_000;
@@ -37,17 +37,8 @@ pub fn measure(node: &Cluster, size: &Size, report: &mut Report) {
         )
     });
     node.iptables(&format!("*filter\n{}COMMIT", chains.collect::<String>()));
-    let routes = (0..size.routes).map(|number| {
-        format!(
-            "; route add 10.{}.{}.0/26 via 10.0.0.1 dev vxlan.calico onlink",
-            128 + number / 256,
-            number % 256
-        )
-    });
-    node.ip(&format!(
-        "link add vxlan.calico up type vxlan id 4096 dstport 4789{}",
-        routes.collect::<String>()
-    ));
+    node.ip("link add vxlan.calico up type vxlan id 4096 dstport 4789");
+    add_routes(node, size.routes);
 
     let started = Instant::now();
     node.run("iptables-save");

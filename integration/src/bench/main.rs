@@ -1,15 +1,28 @@
 //! Measures the release binaries against their targets, and the plugin beside portmap.
 
 mod agent;
+mod chart;
+mod commands;
+mod connections;
 mod contender;
 mod doctor;
 mod fabric;
+mod lane;
 mod latency;
+mod load;
 mod plugin;
 mod report;
+mod sandbox;
+mod wide;
+
+use std::fs::File;
+use std::io::Write;
+use std::path::PathBuf;
 
 use berth_tests::{Cluster, Host, Kind, Step, isolate};
 use clap::{Parser, ValueEnum};
+
+use crate::report::Report;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 enum Case {
@@ -41,6 +54,10 @@ enum Case {
     Doctor,
     /// A fabric: throughput, convergence, and a gateway with many peers
     Fabric,
+    /// A sandbox's whole start and stop through containerd
+    Sandbox,
+    /// New connections a second to the last of many hostPorts
+    Connections,
 }
 
 /// Measures berth in throwaway namespaces. Needs root and an otherwise idle machine.
@@ -52,6 +69,12 @@ struct Arguments {
     /// Use smaller nodes and fewer rounds; the targets are set for the full sizes
     #[arg(long)]
     quick: bool,
+    /// Instead, time every verb, command and endpoint on a small node and at ten times the size
+    #[arg(long, conflicts_with = "only")]
+    wide: bool,
+    /// Also draw the comparisons with portmap, as SVG
+    #[arg(long, value_name = "FILE")]
+    chart: Option<PathBuf>,
 }
 
 struct Size {
@@ -66,6 +89,7 @@ struct Size {
     idle_seconds: u64,
     routes: usize,
     peers: usize,
+    host_ports: u16,
 }
 
 const FULL: Size = Size {
@@ -79,6 +103,7 @@ const FULL: Size = Size {
     idle_seconds: 30,
     routes: 5_000,
     peers: 1_000,
+    host_ports: 5_000,
 };
 
 const QUICK: Size = Size {
@@ -92,40 +117,64 @@ const QUICK: Size = Size {
     idle_seconds: 10,
     routes: 500,
     peers: 100,
+    host_ports: 500,
 };
 
 fn main() {
-    let Arguments { only, quick } = Arguments::parse();
+    let arguments = Arguments::parse();
+    // Opened first, because it may lie under a folder that isolation covers.
+    let chart = arguments
+        .chart
+        .map(File::create)
+        .transpose()
+        .expect("making the chart's file");
     isolate::enter();
-    let size = if quick { &QUICK } else { &FULL };
-    let chosen = |case: &Case| only.is_empty() || only.contains(case);
+    let size = if arguments.quick { &QUICK } else { &FULL };
+    let mut report = Report::begin();
+    if arguments.wide {
+        wide::measure(size, &mut report);
+    } else {
+        measure(&arguments.only, size, &mut report);
+    }
+    if let Some(mut file) = chart {
+        file.write_all(chart::draw(&report.compared).as_bytes())
+            .expect("writing the chart");
+    }
+    report.end();
+}
 
-    let mut report = report::Report::begin();
+fn measure(only: &[Case], size: &Size, report: &mut Report) {
+    let chosen = |case: &Case| only.is_empty() || only.contains(case);
     for case in Case::value_variants().iter().filter(|case| chosen(case)) {
-        plugin::measure(*case, size, &mut report);
+        plugin::measure(*case, size, report);
     }
 
+    if chosen(&Case::Connections) {
+        connections::measure(size, report);
+    }
+    if chosen(&Case::Sandbox) {
+        Host::new("sandbox-lab").enter(|| sandbox::measure(size, report));
+    }
     if chosen(&Case::Fabric) {
-        Host::new("fabric-lab").enter(|| fabric::measure(size, &mut report));
+        Host::new("fabric-lab").enter(|| fabric::measure(size, report));
     }
 
     let node = Cluster::boot();
     let mut flannel = node.primary(Kind::Flannel);
     flannel.until(Step::Address);
     if chosen(&Case::Gate) {
-        latency::gate(&node, &mut flannel, size, &mut report);
+        latency::gate(&node, &mut flannel, size, report);
     }
     flannel.finish();
     if chosen(&Case::Source) {
-        latency::source(&node, size, &mut report);
+        latency::source(&node, size, report);
     }
     if chosen(&Case::Agent) {
-        agent::measure(&node, size, &mut report);
+        agent::measure(&node, size, report);
     }
     if chosen(&Case::Doctor) {
-        doctor::measure(&node, size, &mut report);
+        doctor::measure(&node, size, report);
     }
-    report.end();
 }
 
 /// Each case starts on a node that berth has never seen.

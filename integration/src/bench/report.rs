@@ -1,7 +1,7 @@
 //! Prints each figure beside its target as soon as it is known.
 
 use std::thread::available_parallelism;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sys::utsname::uname;
 
@@ -12,10 +12,18 @@ pub struct Report {
     heading: String,
     met: usize,
     missed: usize,
+    /// Each comparison's label, berth's figure and the best other one.
+    pub compared: Vec<(String, [f64; 2])>,
 }
 
 pub fn milliseconds(time: Duration) -> f64 {
     time.as_secs_f64() * 1000.0
+}
+
+/// What `work` returns, and the ms that it took.
+pub fn timed<T>(work: impl FnOnce() -> T) -> (T, f64) {
+    let started = Instant::now();
+    (work(), milliseconds(started.elapsed()))
 }
 
 pub fn median(mut samples: Vec<f64>) -> f64 {
@@ -31,12 +39,13 @@ impl Report {
         Self::default()
     }
 
-    /// A row of figures for [`Contender::ALL`]; `target` is berth's lead over the best other one.
-    pub fn comparison(&mut self, label: &str, figures: [f64; 4], target: Option<f64>) {
+    /// A row of figures for the first of [`Contender::ALL`]; `target` is berth's lead over the best
+    /// other one.
+    pub fn comparison(&mut self, label: &str, figures: &[f64], target: Option<f64>) {
         let names = Contender::ALL.map(|contender| format!("{:>13}", contender.name));
         self.heading(format!(
             "Medians in ms, from spawn to exit; the last three columns are portmap's backends\n\
-             {:32}{}{:>8}{:>8}",
+             {:44}{}{:>8}{:>8}",
             "",
             names.concat(),
             "lead",
@@ -44,9 +53,31 @@ impl Report {
         ));
         let best = figures[1..].iter().copied().fold(f64::INFINITY, f64::min);
         let lead = best / figures[0];
-        let cells = figures.map(|figure| format!("{figure:13.2}")).concat();
+        self.compared.push((label.to_owned(), [figures[0], best]));
+        let cells: String = figures
+            .iter()
+            .map(|figure| format!("{figure:13.2}"))
+            .collect();
         let judged = target.map(|target| format!("{target:7}x  {}", self.verdict(lead >= target)));
-        println!("{label:32}{cells}{lead:7.1}x{}", judged.unwrap_or_default());
+        println!(
+            "{label:44}{cells:52}{lead:7.1}x{}",
+            judged.unwrap_or_default()
+        );
+    }
+
+    /// One figure at two sizes, which `sizes` names; the second should not pass `most` times the first.
+    pub fn growth(&mut self, sizes: [&str; 2], label: &str, figures: [f64; 2], most: Option<f64>) {
+        let ([small, large], [before, after]) = (sizes, figures);
+        self.heading(format!(
+            "{:56}{small:>13}{large:>13}{:>8}{:>8}",
+            "", "ratio", "at most"
+        ));
+        let ratio = after / before;
+        let judged = most.map(|most| format!("{most:7}x  {}", self.verdict(ratio <= most)));
+        println!(
+            "{label:56}{before:13.2}{after:13.2}{ratio:7.2}x{}",
+            judged.unwrap_or_default()
+        );
     }
 
     /// A figure of berth's alone, which should not pass `most`.

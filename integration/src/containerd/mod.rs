@@ -113,10 +113,7 @@ impl Containerd {
     /// Makes a sandbox, which runs the CNI chain, and starts the workload in it. One try.
     pub fn run(&self, workload: &Workload) -> Result<CriPod> {
         let config = sandbox_config(workload)?;
-        let request = cri::RunPodSandbox {
-            config: config.clone(),
-        };
-        let sandbox: cri::Id = self.call("RunPodSandbox", &request)?;
+        let sandbox = self.make_sandbox(config.clone())?;
         let request = cri::CreateContainer {
             sandbox: sandbox.id.clone(),
             config: container_config(workload),
@@ -131,6 +128,15 @@ impl Containerd {
             sandbox,
             container,
         })
+    }
+
+    /// Makes only the sandbox, and returns its id.
+    pub fn run_sandbox(&self, workload: &Workload) -> Result<String> {
+        Ok(self.make_sandbox(sandbox_config(workload)?)?.id)
+    }
+
+    fn make_sandbox(&self, config: cri::SandboxConfig) -> Result<cri::Id> {
+        self.call("RunPodSandbox", &cri::RunPodSandbox { config })
     }
 
     /// Retries [`Containerd::run`], as kubelet does, while containerd has yet to load the chain or

@@ -17,7 +17,7 @@ use crate::kubernetes::ControlPlane;
 use crate::machine::Machine;
 
 /// Where a machine has the lab's own scripts.
-pub(crate) const SCRIPTS: &str = "/opt/lab";
+pub const SCRIPTS: &str = "/opt/lab";
 
 /// A part of a primary's start-up, after which a scenario may pause.
 pub type Stage<'a> = Box<dyn FnOnce() + Send + 'a>;
