@@ -6,6 +6,7 @@ use std::thread;
 
 use berth_conflist::entry::Protocol;
 
+use super::IPVS_LINK;
 use super::claims::{Claim, winners};
 use super::slot::Port;
 use crate::netlink::conntrack::{End, Filter, Flow};
@@ -40,7 +41,7 @@ pub fn flush(kernel: &mut Kernel, stale: &BTreeSet<Stale>) -> Result<()> {
 }
 
 /// Flushes what bypasses the winners of `claims`, for when a writer may have died between its
-/// transaction and its flush. Flows that are right are not disturbed.
+/// transaction and its flush. Flows that reach their winner are not disturbed.
 pub fn flush_leftovers(kernel: &mut Kernel, claims: &[Claim<'_>]) -> Result<()> {
     let stale = (winners(claims).into_iter())
         .filter(|(port, _)| port.protocol == Protocol::Udp)
@@ -60,7 +61,7 @@ fn flush_by(kernel: &mut Kernel, stale: &BTreeSet<Stale>, method: Method) -> Res
         .partition(|stale| stale.port().family == Family::V4);
     // Every veth has an IPv6 address, so on a full node listing them takes as long as all of IPv4.
     thread::scope(|scope| {
-        let list = || RouteSocket::open()?.own_addresses(Family::V6);
+        let list = || local_addresses(&mut RouteSocket::open()?, Family::V6);
         let listing =
             needs_addresses(&v6).then(|| thread::Builder::new().spawn_scoped(scope, list));
         flush_family(kernel, &v4, None, method)?;
@@ -75,29 +76,33 @@ fn needs_addresses(stale: &[Stale]) -> bool {
         .any(|stale| matches!(stale, Stale::Bypassing(..)))
 }
 
+/// Not the Services' addresses, which IPVS parks on a link of its own.
+fn local_addresses(socket: &mut RouteSocket, family: Family) -> Result<BTreeSet<IpAddr>> {
+    let ipvs = socket.link_by_name(IPVS_LINK)?.map(|link| link.index);
+    let addresses = socket.routable_addresses(family)?.into_iter();
+    Ok(addresses
+        .filter(|address| Some(address.link) != ipvs)
+        .map(|address| address.ip())
+        .collect())
+}
+
 /// `local` are the node's addresses in the family of `stale`, if they have been listed.
 fn flush_family(
     kernel: &mut Kernel,
     stale: &[Stale],
-    local: Option<Vec<IpAddr>>,
+    local: Option<BTreeSet<IpAddr>>,
     method: Method,
 ) -> Result<()> {
     let Some(family) = stale.first().map(|stale| stale.port().family) else {
         return Ok(());
     };
     let local = match local {
-        None if needs_addresses(stale) => kernel.routes.own_addresses(family)?,
+        None if needs_addresses(stale) => local_addresses(&mut kernel.routes, family)?,
         local => local.unwrap_or_default(),
     };
     // Without conntrack's netlink module old flows stay, which is no reason to fail a pod.
-    delete(
-        kernel.netfilter()?,
-        family,
-        stale,
-        &BTreeSet::from_iter(local),
-        method,
-    )
-    .or_else(|error| error.or(&[Errno::EINVAL, Errno::EOPNOTSUPP], ()))
+    delete(kernel.netfilter()?, family, stale, &local, method)
+        .or_else(|error| error.or(&[Errno::EINVAL, Errno::EOPNOTSUPP], ()))
 }
 
 fn delete(
@@ -143,8 +148,14 @@ fn delete(
         }
     }
     let is_stale = |flow: &Flow| {
-        let candidates = by_port.get(&flow.called.port());
-        candidates.is_some_and(|stale| stale.iter().any(|stale| stale.covers(flow, local)))
+        let candidates = by_port
+            .get(&flow.called.port())
+            .map_or(&[][..], Vec::as_slice);
+        // A claim on one address beats the one on all.
+        candidates.iter().any(|stale| stale.covers(flow, local))
+            && !candidates
+                .iter()
+                .any(|stale| stale.is_served_on_its_address(flow))
     };
     for filter in dumps {
         for flow in socket.udp_flows(family, filter, is_stale)? {
@@ -166,7 +177,14 @@ fn cheapest_dumps(
     });
     let mut choices = vec![BTreeSet::from_iter(by_port)];
     if stale.iter().all(|stale| stale.port().family == Family::V4) {
-        let ends = stale.iter().flat_map(|stale| stale.ends(local));
+        // The ports on every address all have the same ends.
+        let (wide, narrow): (Vec<&Stale>, _) =
+            stale.iter().partition(|stale| stale.is_on_every_address());
+        let ends = wide
+            .iter()
+            .take(1)
+            .chain(&narrow)
+            .flat_map(|stale| stale.ends(local));
         choices.push(
             ends.map(|end| Filter {
                 port: None,
@@ -198,6 +216,15 @@ impl Stale {
             }
     }
 
+    fn is_served_on_its_address(&self, flow: &Flow) -> bool {
+        matches!(self, Self::Bypassing(port, target)
+            if port.address == Some(flow.called.ip()) && flow.answering == *target)
+    }
+
+    fn is_on_every_address(&self) -> bool {
+        matches!(self, Self::Bypassing(Port { address: None, .. }, _))
+    }
+
     /// The addresses by which the kernel can pick these flows. They also pick flows that are
     /// translated rightly, which their next packet renews if they are deleted.
     fn ends(&self, local: &BTreeSet<IpAddr>) -> Vec<End> {
@@ -216,5 +243,9 @@ impl Stale {
 }
 
 fn is_local(address: IpAddr, local: &BTreeSet<IpAddr>) -> bool {
-    (address.is_ipv4() && address.is_loopback()) || local.contains(&address)
+    local.contains(&address)
+        || match address {
+            IpAddr::V4(address) => address.is_loopback(),
+            IpAddr::V6(address) => address.is_unicast_link_local(),
+        }
 }

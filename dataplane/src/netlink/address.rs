@@ -77,9 +77,8 @@ impl RouteSocket {
         self.get_addresses(of_family(family))
     }
 
-    /// The addresses at which a caller could be sent on to a pod: in IPv6, neither `::1` nor the
-    /// link-local one that every veth has.
-    pub fn own_addresses(&mut self, family: Family) -> Result<Vec<IpAddr>> {
+    /// In IPv6, neither `::1` nor the link-local address that every veth has.
+    pub fn routable_addresses(&mut self, family: Family) -> Result<Vec<Address>> {
         let message = of_family(family);
         self.query(
             "read addresses",
@@ -91,9 +90,9 @@ impl RouteSocket {
                 {
                     return Ok(None);
                 }
-                let address = Address::parse(payload)?.map(|address| address.ip());
+                let address = Address::parse(payload)?;
                 // A kernel without IPv6 answers for every family that it has.
-                Ok(address.filter(|address| Family::of(*address) == family))
+                Ok(address.filter(|address| Family::of(address.ip()) == family))
             },
         )
     }

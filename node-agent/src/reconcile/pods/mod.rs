@@ -131,8 +131,9 @@ impl Pods {
                             .judge_changes(&mut self.kernel, links, namespaces)?,
                     },
                 );
-                suspects_portmap |= self.has_lost_unrecorded() || self.portmap_has_rules;
+                suspects_portmap |= self.portmap_has_rules;
             }
+            suspects_portmap |= self.has_lost_unrecorded();
             self.strays = Strays::find(&self.roster, &mut self.kernel, &cached, joined.as_ref())?;
             if let Some(joined) = &joined {
                 adopted = self.strays.adopt(&mut self.roster, joined, pass)?;
@@ -214,7 +215,8 @@ impl Pods {
             .tend(&self.roster, &mut self.kernel, &self.strays, pass)
     }
 
-    /// The legacy iptables backend raises no event, so the end of such a pod stands in for one.
+    /// Such a pod may leave elements that no record tells of, or rules in the legacy iptables
+    /// backend, which raises no event.
     fn has_lost_unrecorded(&mut self) -> bool {
         let census = &self.roster.census;
         let is_lost = self

@@ -147,3 +147,19 @@ fn a_dead_pods_udp_flows_go_although_a_flush_took_its_elements_first() {
         flow.expect(&node);
     });
 }
+
+#[test]
+fn a_pod_that_lost_its_record_and_then_died_loses_its_port() {
+    isolated(|| {
+        let node = node_with(Kind::Flannel);
+        let agent = join();
+        let web = node.pod("web").network("cbr0").ports([tcp(8080)]).start();
+        settles(|| attached(&agent, 1));
+        for record in files::tree(files::RECORDS) {
+            std::fs::remove_file(record).unwrap();
+        }
+        settles(|| attached(&agent, 0));
+        web.unplug();
+        eventually(|| web.is_forgotten());
+    });
+}

@@ -311,3 +311,38 @@ fn a_repair_that_was_cut_short_before_its_flush_of_udp_flows_is_finished() {
         flow.expect(&web);
     });
 }
+
+#[test]
+fn an_agents_start_spares_the_udp_flows_that_are_right() {
+    const SERVICE: &str = "10.96.0.10";
+    isolated(|| {
+        let node = node_with(Kind::Flannel);
+        node.ip(&format!(
+            "link add kube-ipvs0 type bridge; addr add {SERVICE}/32 dev kube-ipvs0
+             addr add {NODE_B}/24 dev eth0"
+        ));
+        node.serve(SERVICE, 53);
+        let to_service = node.connect(Proto::Udp, SERVICE, 53);
+        to_service.expect(&node);
+        let start = |name, port| node.pod(name).network("cbr0").ports([port]).start();
+        let pods = [
+            start("wide", udp(53)),
+            start("narrow", mapping("udp", NODE_B, 53)),
+        ];
+        let flows = [NODE, NODE_B].map(|address| node.client.connect(Proto::Udp, address, 53));
+        flows
+            .iter()
+            .zip(&pods)
+            .for_each(|(flow, pod)| flow.expect(pod));
+
+        let agent = join();
+        eventually(|| attached(&agent, 2));
+        let table = node.run("conntrack --dump");
+        for flow in flows.iter().chain([&to_service]) {
+            assert!(
+                table.contains(&format!("sport={} ", flow.source_port())),
+                "{table}"
+            );
+        }
+    });
+}
