@@ -14,7 +14,7 @@ use serde_json::json;
 use crate::Size;
 use crate::latency::time_until;
 use crate::load::service_rules;
-use crate::report::{Report, milliseconds};
+use crate::report::{Report, milliseconds, timed};
 
 const FIRST_PORT: u16 = 20_000;
 const ROUTE: &str = "10.71.0.0/16";
@@ -67,14 +67,16 @@ pub fn measure(node: &Cluster, size: &Size, report: &mut Report) {
     let outage = || {
         let ports = || (FIRST_PORT..).zip(&pods);
         let (port, pod) = ports().last().expect("a pod");
-        let longest = outage(node, pod, port, "flush ruleset");
+        let times = outage(node, pod, port, "flush ruleset");
         for (port, pod) in ports() {
             node.client.expect(pod, NODE, port);
         }
-        longest
+        times
     };
-    report.limit(&first, outage(), "ms", Some(100.0));
-    let outages = (0..size.slow_rounds + 2).map(|_| outage()).collect();
+    let [longest, flushing] = outage();
+    report.limit(&first, longest, "ms", Some(100.0));
+    report.limit("  `nft flush ruleset` itself", flushing, "ms", None);
+    let outages = (0..size.slow_rounds + 2).map(|_| outage()[0]).collect();
     report.latency(&label("outage after `nft flush ruleset`"), outages, 100.0);
 }
 
@@ -107,15 +109,17 @@ fn churn(node: &Cluster, agent: &Agent, size: &Size, report: &mut Report) {
     );
 }
 
-/// The longest time, around a flush, in which a client that keeps trying got no new connection.
-pub fn outage(node: &Node, pod: &Host, port: u16, flush: &str) -> f64 {
+/// The longest time, around a flush, in which a client that keeps trying got no new connection;
+/// and the time that the flush took.
+pub fn outage(node: &Node, pod: &Host, port: u16, flush: &str) -> [f64; 2] {
     let flushed = AtomicBool::new(false);
     sleep(REST);
     thread::scope(|scope| {
-        scope.spawn(|| {
+        let flusher = scope.spawn(|| {
             sleep(Duration::from_millis(50));
-            node.nft(flush);
+            let ((), elapsed) = timed(|| node.nft(flush));
             flushed.store(true, Ordering::SeqCst);
+            elapsed
         });
         let mut longest = 0.0_f64;
         loop {
@@ -128,7 +132,7 @@ pub fn outage(node: &Node, pod: &Host, port: u16, flush: &str) -> f64 {
             });
             longest = longest.max(gap);
             if is_last {
-                break longest;
+                break [longest, flusher.join().expect("flushing")];
             }
             sleep(Duration::from_millis(1));
         }

@@ -136,7 +136,7 @@ impl Figures {
         self.repeat(
             "Outage after berth's table is deleted, ms",
             size.slow_rounds,
-            || outage(node, &pod, PORT, "delete table inet berth"),
+            || outage(node, &pod, PORT, "delete table inet berth")[0],
         );
         pod.stop();
     }
