@@ -4,72 +4,18 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::config::{Config, Defect, Network, stem, takes_ports};
+use super::config::{Config, Network, stem, takes_ports};
 use super::derive::{Ingredients, Settings, derive, foreign_entries};
 use super::draft::{Draft, Edit, list_name};
 use super::folder::{File, Folder};
 use super::mark::{self, DerivedFrom, InPlace};
+use super::placement::{InPlaceCause, Placement, Problem};
 use super::removal::{restore, retire};
 use super::wrappers::{self, Delegate, EDITORS};
 use super::{DERIVED, in_place, splice};
 
 /// How long the copy outlives its source, so that a primary can delete its file and write it anew.
 pub const SOURCE_GRACE: Duration = Duration::from_secs(5);
-
-/// How berth is in the chain once the edits are made.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Placement {
-    Derived {
-        source: String,
-    },
-    InPlace {
-        file: String,
-        cause: InPlaceCause,
-    },
-    /// The operator's own config names berth.
-    ByHand {
-        file: String,
-    },
-    /// The source has just gone. Look again after this long.
-    Lingering(Duration),
-    /// The problems say why.
-    Undecided,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum InPlaceCause {
-    SortsFirst,
-    Multus,
-    Editor,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Problem {
-    NoPrimary,
-    Broken {
-        file: String,
-        defect: Defect,
-    },
-    /// The network's CNI version has no chaining, or is newer than berth.
-    Version {
-        file: String,
-        version: String,
-    },
-    /// berth cannot honour portmap's entry, and runs beside it.
-    PortmapKept {
-        file: String,
-        why: String,
-    },
-    /// Only an operator can add berth to this file.
-    NotEditable {
-        file: String,
-        why: String,
-    },
-    /// Multus does not ask the runtime for hostPorts, so berth is given none.
-    MultusWithoutPorts {
-        file: String,
-    },
-}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Plan {

@@ -1,21 +1,21 @@
 //! The half in the VM: nodes with berth's agent and Liqo's programs. The test itself plays kubelet
 //! and Liqo's controller, and makes the routes that Liqo's RouteConfigurations ask for.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::thread::sleep;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use berth_integration::kubernetes::chart::NAMESPACE;
 use berth_integration::machine::SHARED;
-use berth_integration::{Lan, Machine, Primary, Replayed, SLOW};
-use berth_tests::agent::{LISTEN, http_get};
+use berth_integration::{Lan, Machine, Replayed, SLOW};
 use berth_tests::isolate::BIN;
-use berth_tests::{Host, Kind, POD_PORT, Proto, ROUTER, eventually_within, files, in_parallel};
+use berth_tests::{Host, Kind, POD_PORT, eventually_within, files, in_parallel};
 use nix::net::if_::if_nametoindex;
 use serde_json::{Value, json};
 
-use crate::api::{self, GROUP, LIQO, text};
+use crate::api::{self, GROUP, LIQO};
+use crate::peer::{Peer, inner_address};
 use crate::programs::{self, Program, Release};
 use crate::stand_in::Role;
 
@@ -29,48 +29,8 @@ const FORGETFUL: &str = "base_reachable 1000 delay_probe 1000 ucast_probes 1";
 /// Leaves the emulated processors to the programs under test.
 const PAUSE: Duration = Duration::from_millis(500);
 
-/// The name of a node's link in each gateway.
-pub fn gateway_link(node: u8) -> String {
-    format!("liqo.node{node}")
-}
-
-pub fn inner_address(node: u8) -> String {
-    format!("10.80.0.{node}")
-}
-
-/// A remote cluster.
-#[derive(Clone, Copy)]
-pub struct Peer {
-    pub name: &'static str,
-    pub number: u8,
-}
-
-impl Peer {
-    pub fn namespace(self) -> String {
-        format!("liqo-tenant-{}", self.name)
-    }
-
-    /// The name of its link on each node.
-    pub fn link(self) -> String {
-        format!("liqo.{}", self.name)
-    }
-
-    fn inner_address(self) -> String {
-        format!("10.80.1.{}", self.number)
-    }
-
-    /// In its remote CIDR. The gateway itself answers there.
-    pub fn far_address(self) -> String {
-        format!("10.7{}.0.1", self.number)
-    }
-
-    fn cidr(self) -> String {
-        format!("10.7{}.0.0/16", self.number)
-    }
-}
-
 pub struct Gateway {
-    peer: Peer,
+    pub peer: Peer,
     node: u8,
     pub pod: Host,
     program: Program,
@@ -324,83 +284,6 @@ impl Cluster {
                 self.routed.insert(key, index);
             }
         }
-    }
-
-    /// Whether a connection from `client` is answered in the peer's remote CIDR.
-    pub fn reaches(&self, client: &Host, peer: Peer) -> Result<String> {
-        client.reaches(
-            &self.gateways[peer.name].pod,
-            Proto::Tcp,
-            &peer.far_address(),
-            POD_PORT,
-        )
-    }
-
-    /// The node's `status.nodeIP.remote`, and the version of its InternalNode.
-    pub fn published(&self, node: u8) -> (Value, Value) {
-        let mut object = api::get(&format!("{LIQO}/internalnodes/n{node}"));
-        (
-            object["status"]["nodeIP"]["remote"].take(),
-            object["metadata"]["resourceVersion"].take(),
-        )
-    }
-
-    pub fn status(&self, node: u8) -> Result<Value> {
-        let (_, body) = self.node(node).enter(|| http_get(LISTEN, "/status"))?;
-        Ok(serde_json::from_str(&body)?)
-    }
-
-    /// Requires exactly these codes among an agent's findings on Liqo, and returns those as text.
-    pub fn reports(&self, node: u8, codes: &[&str]) -> Result<String> {
-        let findings: Vec<Value> = serde_json::from_value(self.status(node)?["findings"].take())?;
-        let on_liqo = |finding: &&Value| {
-            ["liqo-", "api-"]
-                .iter()
-                .any(|prefix| text(&finding["code"]).starts_with(prefix))
-        };
-        let findings = Vec::from_iter(findings.iter().filter(on_liqo));
-        let found = BTreeSet::from_iter(findings.iter().map(|finding| text(&finding["code"])));
-        let described = json!(findings).to_string();
-        ensure!(
-            found == codes.iter().copied().collect(),
-            "n{node} should report {codes:?}: {described}"
-        );
-        Ok(described)
-    }
-
-    /// Requires that packets cross each of the node's tunnels, and that its agent says so.
-    pub fn is_connected(&self, node: u8) -> Result<()> {
-        let status = self.status(node)?;
-        let tunnels = status["liqo"]["tunnels"].as_array().into_iter().flatten();
-        let ready = tunnels.filter(|tunnel| tunnel["ready"] == true).count();
-        ensure!(
-            ready == self.gateways.len(),
-            "n{node} has {}: {}",
-            status["liqo"],
-            status["findings"]
-        );
-        (self.gateways.values())
-            .try_for_each(|gateway| self.reaches(self.node(node), gateway.peer).map(drop))
-    }
-
-    /// Requires that every node is connected and has nothing to report.
-    pub fn is_well(&self) -> Result<()> {
-        (1..=NODES).try_for_each(|node| {
-            self.is_connected(node)
-                .and_then(|()| self.reports(node, &[]).map(drop))
-        })
-    }
-
-    /// The messages of a Node's Events with this reason.
-    pub fn events(&self, node: u8, reason: &str) -> Vec<String> {
-        let events = api::list(&format!(
-            "/api/v1/events?fieldSelector=involvedObject.name%3Dn{node},reason%3D{reason}"
-        ));
-        Vec::from_iter(
-            events
-                .iter()
-                .map(|event| text(&event["message"]).to_owned()),
-        )
     }
 }
 

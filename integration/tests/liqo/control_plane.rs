@@ -7,7 +7,8 @@ use berth_tests::{ROUTER, Running, eventually_within};
 use serde_json::{Value, json};
 
 use crate::api::{self, GROUP};
-use crate::cluster::{NODES, gateway_link, inner_address};
+use crate::cluster::NODES;
+use crate::peer::{gateway_link, inner_address};
 use crate::programs::Release;
 
 /// Also returns the proxy through which the VM's half is the administrator.

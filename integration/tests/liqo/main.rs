@@ -3,6 +3,8 @@
 mod api;
 mod cluster;
 mod control_plane;
+mod observe;
+mod peer;
 mod programs;
 mod scenarios;
 mod stand_in;

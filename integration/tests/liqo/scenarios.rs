@@ -7,7 +7,8 @@ use berth_tests::{POD_PORT, Proto, in_parallel, steadily};
 use serde_json::json;
 
 use crate::api::{self, LIQO};
-use crate::cluster::{Cluster, NODES, Peer, gateway_link};
+use crate::cluster::{Cluster, NODES};
+use crate::peer::{Peer, gateway_link};
 use crate::stand_in::PORT;
 
 const MILAN: Peer = Peer {

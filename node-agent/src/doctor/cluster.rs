@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Node, Pod};
-use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams};
+use kube::api::{DynamicObject, ListParams};
 use kube::discovery::{Discovery, verbs};
 use kube::{Api, Client, ResourceExt};
 use serde::de::DeserializeOwned;
@@ -16,6 +16,7 @@ use serde_json::Value;
 use crate::config::yaml;
 use crate::host::cidrs::Cidrs;
 use crate::host::processes::flag;
+use crate::kube::objects::{self, CALICO_POOLS, SERVICE_RANGES};
 use crate::kube::{Failure, ask, each};
 use crate::leftovers::Observed;
 
@@ -185,41 +186,18 @@ async fn list<K: Clone + DeserializeOwned + Debug>(
 
 /// A source that is absent or forbidden adds nothing; a range that stays unknown is reported as that.
 async fn ranges(client: &Client) -> Vec<[String; 3]> {
-    let all = |group, kind, plural| {
-        let resource =
-            ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(group, "v1", kind), plural);
-        list(
-            Api::<DynamicObject>::all_with(client.clone(), &resource),
-            ListParams::default(),
-        )
-    };
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let mut found = Vec::new();
-    for pool in all("crd.projectcalico.org", "IPPool", "ippools")
-        .await
-        .unwrap_or_default()
-    {
-        // A disabled pool only names a network that Calico must not masquerade.
-        if pool.data["spec"]["disabled"] != true {
-            found.push([
-                text(&pool.data["spec"]["cidr"]),
-                String::new(),
-                format!("IPPool {}", pool.name_any()),
-            ]);
+    for (holder, column) in [(CALICO_POOLS, 0), (SERVICE_RANGES, 1)] {
+        let listed = list(holder.api(client), ListParams::default()).await;
+        for object in listed.unwrap_or_default() {
+            for cidr in objects::ranges(&object) {
+                let source = format!("{} {}", holder.kind, object.name_any());
+                let mut row = [String::new(), String::new(), source];
+                row[column] = cidr.to_string();
+                found.push(row);
+            }
         }
-    }
-    for range in all("networking.k8s.io", "ServiceCIDR", "servicecidrs")
-        .await
-        .unwrap_or_default()
-    {
-        let cidrs = range.data["spec"]["cidrs"].as_array().into_iter().flatten();
-        found.extend(cidrs.map(|cidr| {
-            [
-                String::new(),
-                text(cidr),
-                format!("ServiceCIDR {}", range.name_any()),
-            ]
-        }));
     }
     let kubeadm =
         ask(Api::<ConfigMap>::namespaced(client.clone(), "kube-system").get("kubeadm-config"))

@@ -3,6 +3,7 @@
 //! Looking changes nothing: the kernel is asked which tables exist, and only those are listed.
 //! Every call blocks, and may start the host's `nft` or iptables.
 
+mod edit;
 mod iptables;
 mod model;
 mod nftables;
@@ -22,9 +23,9 @@ pub use trace::{Fate, IPIP as IPIP_PROTOCOL, Packet, Place};
 
 use crate::host::tool;
 
+pub use edit::{Accept, Edit};
 pub use model::{
-    Accept, Action, Backend, Base, Chain, Edit, Family, Hook, Match, Rule, Table, TableId, Test,
-    span,
+    Action, Backend, Base, Chain, Family, Hook, Match, Rule, Table, TableId, Test, span,
 };
 
 #[derive(Debug, thiserror::Error)]

@@ -1,13 +1,17 @@
 //! Reaching the API server, and being patient with it.
 
 use std::error::Error;
+use std::fmt::Debug;
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Context;
+use kube::Api;
+use kube::api::ListParams;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
+use serde::de::DeserializeOwned;
 
 /// Short, because a connection begun before kube-proxy has its rules never completes.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -142,5 +146,27 @@ impl Retry {
     pub async fn pause(&mut self) {
         tokio::time::sleep(self.0.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
         self.0 = self.0.mul_f64(1.5).min(LONGEST_PAUSE);
+    }
+}
+
+const PAGE: u32 = 250;
+
+/// Visits a list a page at a time.
+pub async fn each<K>(
+    api: Api<K>,
+    params: ListParams,
+    mut visit: impl FnMut(K),
+) -> Result<(), Failure>
+where
+    K: Clone + DeserializeOwned + Debug,
+{
+    let mut params = params.limit(PAGE);
+    loop {
+        let page = ask(api.list(&params)).await?;
+        page.items.into_iter().for_each(&mut visit);
+        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+        if params.continue_token.is_none() {
+            return Ok(());
+        }
     }
 }

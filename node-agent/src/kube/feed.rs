@@ -16,6 +16,7 @@ use super::fabric;
 use super::inputs::{Known, Request, Wanted, wanted};
 use super::marks::Marks;
 use super::memory::{Label, Memory};
+use super::objects::{self, alive};
 use super::watch::follow;
 use crate::config::Config;
 use crate::runner::{Channels, ClusterInput};
@@ -158,12 +159,7 @@ impl Feed {
 
 /// A pod need not be ready: a gateway may wait for the very path that is being proven.
 fn addresses(pod: &Pod) -> Option<Vec<IpAddr>> {
-    let ips = pod.status.as_ref()?.pod_ips.as_ref()?;
-    let addresses = ips.iter().filter_map(|each| each.ip.parse().ok());
-    pod.metadata
-        .deletion_timestamp
-        .is_none()
-        .then(|| addresses.collect())
+    Some(objects::addresses(alive(pod)?).collect())
 }
 
 /// The addresses of at most [`MAX_PODS`] pods. Each node ranks them differently, to spread the probes.

@@ -10,6 +10,7 @@ mod inputs;
 mod liqo;
 pub mod marks;
 mod memory;
+pub mod objects;
 mod publish;
 pub mod removal;
 pub mod survey;
@@ -23,9 +24,8 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
 use crate::runner::Channels;
-pub use client::{Access, Failure, ask, client};
 pub use liqo::parse as liqo_objects;
-pub use survey::each;
+pub use client::{Access, Failure, ask, client, each};
 
 /// How long the first pass waits to learn the mode label. After that it observes until it does.
 const FIRST_ANSWER: Duration = Duration::from_secs(3);

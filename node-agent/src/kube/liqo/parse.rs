@@ -3,10 +3,11 @@
 use std::net::Ipv4Addr;
 
 use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
 use kube::api::DynamicObject;
-use kube::{Resource, ResourceExt};
 use serde_json::Value;
 
+use crate::kube::objects::alive;
 use crate::reconcile::liqo::objects::{Gateway, InternalFabric, InternalNode, Side};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -65,10 +66,6 @@ pub fn gateway(pod: &Pod) -> Option<Gateway> {
         node: pod.spec.as_ref()?.node_name.clone()?,
         address: pod.status.as_ref()?.pod_ip.as_ref()?.parse().ok()?,
     })
-}
-
-fn alive<K: Resource>(object: &K) -> Option<&K> {
-    object.meta().deletion_timestamp.is_none().then_some(object)
 }
 
 fn text(value: &Value) -> Option<String> {

@@ -1,52 +1,32 @@
 //! What the fabrics need from Kubernetes: their gateways, the cluster's ranges and, on a gateway's
 //! node alone, every node's end. With no fabric nothing is watched.
 
+mod parse;
+
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use futures_util::future::{join_all, pending};
-use k8s_openapi::api::core::v1::{Node, Pod};
-use k8s_openapi::api::discovery::v1::EndpointSlice;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
 use kube::runtime::watcher;
-use kube::{Api, Client, ResourceExt};
+use kube::{Api, Client};
 use tokio::sync::watch;
 
-use super::client::{Failure, Retry, server_addresses};
-use super::inputs::{Known, Request};
-use super::marks::FABRIC;
-use super::watch::follow;
+use self::parse::{candidate, endpoints, member, peers, ranges};
 use crate::config::{Config, Fabric};
+use crate::kube::client::{Failure, Retry, server_addresses};
+use crate::kube::inputs::{Known, Request};
+use crate::kube::objects::{CALICO_POOLS, RangeKind, SERVICE_RANGES};
+use crate::kube::watch::follow;
 use crate::reconcile::PodTarget;
-use crate::reconcile::fabric::{Gateway, Input, Member, Peer, Range};
+use crate::reconcile::fabric::{Gateway, Input, Peer, Range};
 
 const NOT_FOUND: u16 = 404;
 /// The two ways to learn the API server's addresses, as keys among the remembered ranges.
 const SERVER_URL: &str = "URL";
 const SERVER_ENDPOINTS: &str = "EndpointSlice";
 const MAX_SERVERS: usize = 64;
-
-/// A kind of object that holds ranges. A cluster may not have it.
-struct RangeKind {
-    group: &'static str,
-    kind: &'static str,
-    what: &'static str,
-}
-
-const RANGE_KINDS: [RangeKind; 2] = [
-    RangeKind {
-        group: "networking.k8s.io",
-        kind: "ServiceCIDR",
-        what: "the service range",
-    },
-    RangeKind {
-        group: "crd.projectcalico.org",
-        kind: "IPPool",
-        what: "Calico's pool",
-    },
-];
+const RANGE_KINDS: [RangeKind; 2] = [SERVICE_RANGES, CALICO_POOLS];
 
 /// What the watches have said.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -158,13 +138,11 @@ impl Watches<'_> {
         .await;
     }
 
-    async fn follow_ranges(&self, RangeKind { group, kind, what }: &RangeKind) {
-        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, "v1", kind));
-        let api = Api::<DynamicObject>::all_with(self.client.clone(), &resource);
+    async fn follow_ranges(&self, holder @ RangeKind { kind, what, .. }: &RangeKind) {
         follow(
-            api,
+            holder.api(self.client),
             watcher::Config::default(),
-            |object| ranges(object, what),
+            |object| Some(ranges(object, what)),
             |news| {
                 let news = match news {
                     Ok(objects) => Ok(objects.values().flatten().cloned().collect()),
@@ -252,60 +230,6 @@ impl Watches<'_> {
     }
 }
 
-/// A ready pod with a namespace of its own, and when it was made.
-fn candidate(pod: &Pod, fabric: &Fabric) -> Option<(Option<Time>, Gateway)> {
-    let (spec, status) = (pod.spec.as_ref()?, pod.status.as_ref()?);
-    let mut conditions = status.conditions.iter().flatten();
-    let is_ready = conditions.any(|each| each.type_ == "Ready" && each.status == "True");
-    if !is_ready || spec.host_network == Some(true) || pod.metadata.deletion_timestamp.is_some() {
-        return None;
-    }
-    let mut addresses = status
-        .pod_ips
-        .iter()
-        .flatten()
-        .filter_map(|each| each.ip.parse().ok());
-    let is_carried = |ip: &IpAddr| {
-        fabric
-            .cidrs
-            .iter()
-            .any(|cidr| cidr.is_ipv4() == ip.is_ipv4())
-    };
-    let gateway = Gateway {
-        namespace: fabric.gateway.namespace.clone(),
-        name: pod.name_any(),
-        node: spec.node_name.clone()?,
-        address: addresses.next()?,
-        second: addresses.next().filter(is_carried),
-    };
-    Some((pod.creation_timestamp(), gateway))
-}
-
-/// A disabled pool is how Calico is told of a network that is not its own.
-fn ranges(object: &DynamicObject, what: &str) -> Option<Vec<Range>> {
-    let spec = object
-        .data
-        .get("spec")
-        .filter(|spec| spec["disabled"] != true)?;
-    let cidrs = spec["cidrs"]
-        .as_array()
-        .into_iter()
-        .flatten()
-        .chain([&spec["cidr"]]);
-    let ranges = cidrs.filter_map(|cidr| {
-        Some(Range {
-            cidr: cidr.as_str()?.parse().ok()?,
-            what: format!("{what} {}", object.name_any()),
-        })
-    });
-    Some(ranges.collect())
-}
-
-fn endpoints(slice: &EndpointSlice) -> Option<Vec<IpAddr>> {
-    let addresses = slice.endpoints.iter().flat_map(|each| &each.addresses);
-    Some(addresses.filter_map(|each| each.parse().ok()).collect())
-}
-
 /// Earlier addresses stay: a server takes its own off the list while it restarts.
 fn remember(servers: &mut Vec<Range>, addresses: &[IpAddr]) {
     servers.retain(|server| !addresses.contains(&server.cidr.ip()));
@@ -315,29 +239,6 @@ fn remember(servers: &mut Vec<Range>, addresses: &[IpAddr]) {
     });
     servers.splice(..0, present);
     servers.truncate(MAX_SERVERS);
-}
-
-/// Whether the Node is ready, and what it has published.
-fn member(node: &Node) -> Option<(bool, Arc<Member>)> {
-    let member = Member::parse(node.annotations().get(FABRIC)?)?;
-    let mut conditions = node
-        .status
-        .iter()
-        .flat_map(|status| &status.conditions)
-        .flatten();
-    let is_ready = conditions.any(|each| each.type_ == "Ready" && each.status == "True");
-    Some((is_ready, Arc::new(member)))
-}
-
-/// Ready nodes first: a dead one's addresses may have been given out again.
-fn peers(nodes: &BTreeMap<String, (bool, Arc<Member>)>) -> Arc<[Peer]> {
-    let mut ranked: Vec<_> = nodes.iter().collect();
-    ranked.sort_by_key(|(_, (is_ready, _))| !is_ready);
-    let peer = |(node, (_, member)): (&String, &(bool, Arc<Member>))| Peer {
-        node: node.clone(),
-        member: Arc::clone(member),
-    };
-    ranked.into_iter().map(peer).collect()
 }
 
 #[cfg(test)]

@@ -1,41 +1,23 @@
-//! What berth keeps on a Node: observing it, and the patch that takes it to what is wanted.
+//! The annotations and the condition that the agent writes, and the patch that leads to them.
 
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
-use berth_dataplane::finding::Severity;
-use ipnetwork::IpNetwork;
-use k8s_openapi::api::core::v1::{Node, Taint};
-use kube::api::{Patch, PatchParams};
-use kube::{Api, ResourceExt};
-use serde::{Deserialize, Serialize};
+use k8s_openapi::api::core::v1::Node;
+use kube::ResourceExt;
+
 use serde_json::{Value, json};
 
-use super::client::{Failure, ask};
-use crate::config::Mode;
+use super::report::{Left, Report, State, VERSION, bounded};
+use crate::kube::objects::node_condition;
 use crate::status::Status;
 
-pub const MODE_LABEL: &str = "berth.cni/mode";
-pub const DEFAULT_TAINT: &str = "berth.cni/not-ready";
 const PREFIX: &str = "berth.cni/";
 const SOURCES: &str = "berth.cni/sources";
 const REPORT: &str = "berth.cni/status";
-pub(super) const FABRIC: &str = "berth.cni/fabric";
+pub const FABRIC: &str = "berth.cni/fabric";
 pub const LEFT: &str = "berth.cni/left";
 const CONDITION: &str = "BerthReady";
-const VERSION: u32 = 1;
-const MAX_REASONS: usize = 10;
-const MAX_REASON_BYTES: usize = 400;
-
-/// berth's part of a Node, as observed.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Marks {
-    pub label: Option<String>,
-    pub written: Written,
-    pub taints: Vec<Taint>,
-    pub pod_cidrs: Vec<IpNetwork>,
-    resource_version: Option<String>,
-}
 
 /// The part that the agent writes.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -52,152 +34,21 @@ struct Condition {
     message: String,
 }
 
-/// The annotation `berth.cni/status`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Report {
-    pub version: u32,
-    pub boot_id: String,
-    pub agent: String,
-    pub mode: Mode,
-    pub state: State,
-    pub primary: Option<String>,
-    pub paths: usize,
-    pub paths_ready: usize,
-    /// What is wrong, or in remove mode what is left.
-    pub reasons: Vec<String>,
-}
-
-/// The annotation `berth.cni/left`: the agents were removed before this node was handed back.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Left {
-    version: u32,
-    /// The operator chose to go on without this node.
-    pub forced: bool,
-    pub reasons: Vec<String>,
-}
-
-/// What an agent says of its node. Also the condition's reason.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum State {
-    Ready,
-    Degraded,
-    NotReady,
-    /// Pods start although the primary is not ready, because `holdSeconds` has run out.
-    HoldExpired,
-    /// The same, because berth's entry does not wait for the primary.
-    PrimaryNotReady,
-    /// In observe mode, with a primary that is ready.
-    Observing,
-    Removing,
-    Removed,
-    AgentStopped,
-    AgentStalled,
-}
-
-impl Marks {
-    pub fn of(node: &Node) -> Self {
-        let annotations = node
-            .annotations()
-            .iter()
-            .filter(|(key, _)| key.starts_with(PREFIX));
-        let mut conditions = node
-            .status
-            .iter()
-            .flat_map(|status| &status.conditions)
-            .flatten();
-        let condition = conditions
-            .find(|each| each.type_ == CONDITION)
-            .map(|found| Condition {
-                status: found.status.clone(),
-                reason: found.reason.clone().unwrap_or_default(),
-                message: found.message.clone().unwrap_or_default(),
-            });
-        Self {
-            label: node.labels().get(MODE_LABEL).cloned(),
-            written: Written {
-                annotations: annotations
-                    .map(|(key, value)| (key.clone(), value.clone()))
-                    .collect(),
-                condition,
-            },
-            taints: node
-                .spec
-                .as_ref()
-                .and_then(|spec| spec.taints.clone())
-                .unwrap_or_default(),
-            pod_cidrs: (node.spec.iter().flat_map(|spec| &spec.pod_cidrs).flatten())
-                .filter_map(|cidr| cidr.parse().ok())
-                .collect(),
-            resource_version: node.resource_version(),
-        }
-    }
-
-    /// Makes the annotations and the condition `wanted`, in one write or none.
-    pub async fn write(
-        &mut self,
-        nodes: &Api<Node>,
-        node: &str,
-        wanted: &Written,
-    ) -> Result<(), Failure> {
-        if let Some(patch) = wanted.patch(&self.written, SystemTime::now()) {
-            *self = Self::of(
-                &ask(nodes.patch_status(node, &params(), &Patch::Strategic(patch))).await?,
-            );
-        }
-        Ok(())
-    }
-
-    /// Removes the taints with this key. The list is replaced whole, so a concurrent change is a conflict.
-    pub async fn untaint(
-        &mut self,
-        nodes: &Api<Node>,
-        node: &str,
-        key: &str,
-    ) -> Result<(), Failure> {
-        let kept: Vec<&Taint> = self
-            .taints
-            .iter()
-            .filter(|taint| taint.key != key)
-            .collect();
-        if kept.len() == self.taints.len() {
-            return Ok(());
-        }
-        let patch = json!({ "metadata": { "resourceVersion": self.resource_version }, "spec": { "taints": kept } });
-        self.patch(nodes, node, patch).await
-    }
-
-    pub async fn set_label(
-        &mut self,
-        nodes: &Api<Node>,
-        node: &str,
-        mode: Option<Mode>,
-    ) -> Result<(), Failure> {
-        if self.label.as_deref() == mode.map(Mode::as_str) {
-            return Ok(());
-        }
-        self.patch(
-            nodes,
-            node,
-            json!({ "metadata": { "labels": { MODE_LABEL: mode } } }),
-        )
-        .await
-    }
-
-    async fn patch(&mut self, nodes: &Api<Node>, node: &str, patch: Value) -> Result<(), Failure> {
-        *self = Self::of(&ask(nodes.patch(node, &params(), &Patch::Merge(patch))).await?);
-        Ok(())
-    }
-}
-
-fn params() -> PatchParams {
-    PatchParams {
-        field_manager: Some("berth".to_owned()),
-        ..PatchParams::default()
-    }
-}
-
 impl Written {
+    pub(super) fn on(node: &Node) -> Self {
+        let mut annotations = node.annotations().clone();
+        annotations.retain(|key, _| key.starts_with(PREFIX));
+        let condition = node_condition(node, CONDITION).map(|found| Condition {
+            status: found.status.clone(),
+            reason: found.reason.clone().unwrap_or_default(),
+            message: found.message.clone().unwrap_or_default(),
+        });
+        Self {
+            annotations,
+            condition,
+        }
+    }
+
     /// What the Node should say. `absent` is the agent's own state, when `status` is no longer being observed.
     pub fn of(status: &Status, absent: Option<State>) -> Self {
         let report = Report::of(status, absent);
@@ -281,7 +132,7 @@ impl Written {
     }
 
     /// The strategic merge patch from `observed` to this.
-    fn patch(&self, observed: &Self, now: SystemTime) -> Option<Value> {
+    pub(super) fn patch(&self, observed: &Self, now: SystemTime) -> Option<Value> {
         if self == observed {
             return None;
         }
@@ -321,69 +172,9 @@ impl Written {
     }
 }
 
-impl Report {
-    fn of(status: &Status, absent: Option<State>) -> Self {
-        let state = absent.unwrap_or(match status.mode {
-            Mode::Remove if status.removed => State::Removed,
-            Mode::Remove => State::Removing,
-            Mode::Observe if status.facts.primary.ready => State::Observing,
-            _ if !status.ready => State::NotReady,
-            _ if status.facts.primary.hold_expired => State::HoldExpired,
-            _ if !status.facts.primary.ready => State::PrimaryNotReady,
-            _ if status.degraded => State::Degraded,
-            _ => State::Ready,
-        });
-        let faults = status
-            .findings
-            .iter()
-            .filter(|finding| finding.severity > Severity::Info);
-        let faults = faults.map(ToString::to_string);
-        let reasons = match state {
-            State::AgentStopped => vec!["the agent was stopped".to_owned()],
-            State::AgentStalled => vec!["the agent's loop has stalled".to_owned()],
-            State::NotReady => status.reasons.iter().cloned().chain(faults).collect(),
-            _ => faults.collect(),
-        };
-        let paths = &status.facts.paths;
-        Self {
-            version: VERSION,
-            boot_id: status.boot_id.clone(),
-            agent: status.version.clone(),
-            mode: status.mode,
-            state,
-            primary: status.facts.primary.name.map(|name| name.to_string()),
-            paths: paths.len(),
-            paths_ready: paths
-                .iter()
-                .filter(|path| path.ready && absent.is_none())
-                .count(),
-            reasons: bounded(reasons),
-        }
-    }
-}
-
-fn bounded(mut reasons: Vec<String>) -> Vec<String> {
-    let untold = reasons.split_off(reasons.len().min(MAX_REASONS)).len();
-    reasons
-        .iter_mut()
-        .for_each(|reason| shorten(reason, MAX_REASON_BYTES));
-    reasons.extend(
-        (untold > 0).then(|| format!("and {untold} more: run `berth-agent status` on the node")),
-    );
-    reasons
-}
-
-/// Cuts a text that is over `limit` bytes, and marks the cut.
-pub(super) fn shorten(text: &mut String, limit: usize) {
-    if text.len() > limit {
-        text.truncate(text.floor_char_boundary(limit - "...".len()));
-        text.push_str("...");
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use berth_dataplane::finding::Finding;
+    use berth_dataplane::finding::{Finding, Severity};
 
     use super::*;
 

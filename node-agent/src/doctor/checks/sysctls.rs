@@ -1,74 +1,16 @@
-//! The kernel's modules and settings.
+//! The kernel's settings.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use berth_dataplane::finding::Severity::{Error, Info, Warning};
+use berth_dataplane::finding::Severity::{Error, Warning};
 use berth_dataplane::netlink::{Link, MAIN_TABLE, Route};
-use berth_dataplane::primary::IPIP;
 
-use super::{Case, Code, Outcome, lines, word};
+use super::{Case, Code, Outcome, word};
 use crate::doctor::snapshot::link_setting;
-use crate::host::kernel::Module;
-use crate::leftovers::{Cni, bridge_of};
+use crate::leftovers::Cni;
 
 const BRIDGE_NETFILTER: &str = "net/bridge/bridge-nf-call-iptables";
 const STRICT: u64 = 1;
-
-pub fn modules(case: &Case<'_>, outcome: &mut Outcome) {
-    let modules = match &case.snapshot.modules {
-        Ok(modules) => modules,
-        Err(error) => return outcome.unknown(error),
-    };
-    let mut needed = vec![
-        ("veth", Error, "pods' links"),
-        ("nf_conntrack", Error, "Services and hostPorts"),
-        ("nf_nat", Error, "Services and hostPorts"),
-    ];
-    needed.push(("nf_tables", Warning, "berth and iptables-nft"));
-    if case.uses_bridge() {
-        needed.push(("bridge", Error, "the pods' bridge"));
-    }
-    if matches!(case.cni, Some(Cni::Calico | Cni::Canal | Cni::Weave)) {
-        needed.push(("ip_set", Error, "network policy"));
-    }
-    // Which tunnel a primary wants shows only when it fails to come up.
-    if case.snapshot.pending.is_some() {
-        needed.push(("vxlan", Warning, "a VXLAN overlay"));
-        needed.extend((case.cni == Some(Cni::Calico)).then_some((
-            "ipip",
-            Warning,
-            "Calico in IPIP mode",
-        )));
-    }
-    if !case.node.daemons(&Cni::Liqo.parts()).is_empty() {
-        needed.push(("geneve", Error, "Liqo's tunnels"));
-    }
-    // Liqo before 1.0 and Weave bring their own legacy iptables.
-    if case.cni == Some(Cni::Weave)
-        || case.runs("liqonet")
-        || case.node.link_named("liqo.vxlan").is_some()
-    {
-        needed.push(("ip_tables", Warning, "a pod that brings legacy iptables"));
-    }
-    for (name, severity, purpose) in needed {
-        if let Module::Missing(why) = modules.get(name) {
-            let remedy = format!("install or allow the module, then: modprobe {name}");
-            outcome.found(
-                Code::ModuleMissing,
-                severity,
-                format!("module {name}"),
-                format!("it is needed for {purpose}, but {why}"),
-                remedy,
-            );
-        }
-    }
-}
-
-impl Case<'_> {
-    fn uses_bridge(&self) -> bool {
-        self.cni == Some(Cni::Weave) || self.live.and_then(bridge_of).is_some()
-    }
-}
 
 /// In the form with slashes, as a link's name may hold dots.
 fn sysctl(path: &str, value: u64) -> String {
@@ -239,97 +181,6 @@ pub fn reverse_path(case: &Case<'_>, outcome: &mut Outcome) {
             format!("link {link}"),
             format!("rp_filter is strict: {evidence}"),
             sysctl(&link_setting(link, "rp_filter"), 2),
-        );
-    }
-}
-
-/// The bytes that a tunnel adds to each packet.
-fn overhead(link: &Link) -> Option<u32> {
-    let over_v6 = if link.name.contains("v6") { 20 } else { 0 };
-    match link.kind.as_str() {
-        _ if link.name == IPIP => Some(20),
-        // Its VXLAN port takes any size; the bridge sets the limit.
-        "bridge" if link.name == "weave" => Some(50),
-        "vxlan" if link.controller.is_none() => Some(50 + over_v6),
-        "ipip" => Some(20),
-        "wireguard" => Some(60 + over_v6),
-        _ => None,
-    }
-}
-
-pub fn mtu(case: &Case<'_>, outcome: &mut Outcome) {
-    let node = case.node;
-    let uplink = node
-        .uplinks()
-        .next()
-        .and_then(|uplink| node.links.get(&uplink.link));
-    let mut narrowest = None;
-    for (link, overhead) in case
-        .own_links()
-        .filter(|link| link.up)
-        .filter_map(|link| Some((link, overhead(link)?)))
-    {
-        let beneath = link
-            .peer
-            .filter(|peer| peer.netns.is_none())
-            .and_then(|peer| node.links.get(&peer.index))
-            .filter(|beneath| beneath.index != link.index);
-        let Some(beneath) = beneath.or(uplink) else {
-            return outcome.unknown(format!(
-                "the node has no default route to tell which link carries {}",
-                link.name
-            ));
-        };
-        let fitting = beneath.mtu.saturating_sub(overhead);
-        if link.mtu > fitting {
-            let evidence = format!(
-                "its MTU is {} and it adds {overhead} bytes, but {} carries only {}: large packets are lost",
-                link.mtu, beneath.name, beneath.mtu
-            );
-            let remedy = format!(
-                "set the primary's MTU to {fitting}, then restart it and the pods; until then: ip link set {} mtu {fitting}",
-                word(&link.name)
-            );
-            return outcome.found(
-                Code::MtuTooLarge,
-                Error,
-                format!("link {}", link.name),
-                evidence,
-                remedy,
-            );
-        }
-        narrowest = narrowest
-            .into_iter()
-            .chain([link])
-            .min_by_key(|link: &&Link| link.mtu);
-    }
-    let Some(way_out) = narrowest.or(uplink) else {
-        return;
-    };
-    let pods = node
-        .pods
-        .iter()
-        .filter(|pod| pod.id.is_some())
-        .filter_map(|pod| Some((pod, node.links.get(&pod.link?)?)));
-    let larger: Vec<_> = pods
-        .filter(|(_, link)| link.mtu > way_out.mtu)
-        .map(|(pod, link)| format!("{} has {}", pod.name, link.mtu))
-        .collect();
-    if !larger.is_empty() {
-        let summary = format!(
-            "its MTU is {}, so these pods depend on path MTU discovery:",
-            way_out.mtu
-        );
-        let remedy = format!(
-            "set the primary's pod MTU to {}, then restart those pods",
-            way_out.mtu
-        );
-        outcome.found(
-            Code::MtuTooLarge,
-            Info,
-            format!("link {}", way_out.name),
-            lines([summary].into_iter().chain(larger)),
-            remedy,
         );
     }
 }
