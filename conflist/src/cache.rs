@@ -4,9 +4,9 @@
 
 use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
-use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
+use std::{fmt, fs};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -235,6 +235,12 @@ fn decode(config: &Value) -> Result<Value, Invalid> {
 fn is_crio_netns(path: &str) -> bool {
     let groups = path.rsplit('/').take(1).flat_map(|name| name.split('-'));
     groups.map(str::len).eq([8, 4, 4, 4, 12])
+}
+
+impl fmt::Display for Pod {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.name)
+    }
 }
 
 impl Pod {

@@ -84,6 +84,16 @@ impl Inside {
 }
 
 impl Sandbox {
+    /// A pod of which only the address is known. Runtimes give every pod's first link one name.
+    pub fn at(address: IpAddr) -> Self {
+        Self {
+            netns: None,
+            ifname: "eth0".to_owned(),
+            addresses: vec![address.into()],
+            host_links: Vec::new(),
+        }
+    }
+
     pub fn ips(&self) -> impl Iterator<Item = IpAddr> {
         self.addresses.iter().map(IpNetwork::ip)
     }
@@ -103,8 +113,13 @@ impl Sandbox {
     }
 
     /// Whether the runtime still has the namespace, but the pod's link or address is not in it.
+    /// A process's path says nothing of that: it may be another process's by now.
     pub fn is_cut_off(&self) -> bool {
-        let entered = self.netns.as_deref().map(|path| self.enter_by(path));
+        let held = self
+            .netns
+            .as_deref()
+            .filter(|path| !path.starts_with("/proc"));
+        let entered = held.map(|path| self.enter_by(path));
         matches!(entered, Some(Err(Error::NoLink(_) | Error::NotFound(_))))
     }
 

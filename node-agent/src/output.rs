@@ -6,6 +6,9 @@ use std::process::ExitCode;
 
 use serde::Serialize;
 
+/// A longer cell is shown whole, but does not widen the other rows.
+const WIDEST_COLUMN: usize = 253;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
     Text,
@@ -71,6 +74,14 @@ pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{ending}")
 }
 
+/// Keeps the first `most` items, and says how many more there were.
+pub fn abridge(items: &mut Vec<String>, most: usize) {
+    if let more @ 1.. = items.len().saturating_sub(most) {
+        items.truncate(most);
+        items.push(format!("and {more} more"));
+    }
+}
+
 /// Lines of aligned columns, with every cell made printable.
 pub fn table<const N: usize>(
     header: [&str; N],
@@ -81,7 +92,7 @@ pub fn table<const N: usize>(
         .collect();
     let widths: [usize; N] = std::array::from_fn(|column| {
         let widths = rows.iter().map(|row| row[column].chars().count());
-        widths.max().unwrap_or(0)
+        widths.max().unwrap_or(0).min(WIDEST_COLUMN)
     });
     let line = |row: &[String; N]| {
         let cells = row.iter().zip(widths);
@@ -91,4 +102,18 @@ pub fn table<const N: usize>(
         format!("{}\n", padded.trim_end())
     };
     rows.iter().map(line).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_huge_cell_is_shown_whole_and_pads_no_other_row() {
+        let huge = "x".repeat(100_000);
+        let rows = [[huge.clone(), huge.clone()], ["a".into(), "b".into()]];
+        let text = table(["A", "B"], rows);
+        assert_eq!(text.matches(&huge).count(), 2);
+        assert!(text.len() < 201_000);
+    }
 }

@@ -8,14 +8,14 @@ use std::time::Duration;
 use anyhow::Result;
 use berth_integration::kubernetes::chart::NAMESPACE;
 use berth_integration::machine::SHARED;
-use berth_integration::{Lan, Machine, Replayed, SLOW};
+use berth_integration::{Lan, Machine, Primary, Replayed, SLOW};
 use berth_tests::isolate::BIN;
-use berth_tests::{Host, Kind, POD_PORT, eventually_within, files, in_parallel};
+use berth_tests::{Host, Kind, POD_PORT, ROUTER, eventually_within, files, in_parallel};
 use nix::net::if_::if_nametoindex;
 use serde_json::{Value, json};
 
-use crate::api::{self, GROUP, LIQO};
-use crate::peer::{Peer, inner_address};
+use crate::api::{self, GROUP, LIQO, text};
+use crate::peer::{Peer, gateway_link, inner_address};
 use crate::programs::{self, Program, Release};
 use crate::stand_in::Role;
 

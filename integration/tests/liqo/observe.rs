@@ -8,7 +8,7 @@ use berth_tests::{Host, POD_PORT, Proto};
 use serde_json::{Value, json};
 
 use crate::api::{self, LIQO, text};
-use crate::cluster::NODES;
+use crate::cluster::{Cluster, NODES};
 use crate::peer::Peer;
 
 impl Cluster {

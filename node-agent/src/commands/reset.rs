@@ -32,7 +32,7 @@ pub struct Args {
 #[derive(Serialize)]
 struct Report {
     cni: Cni,
-    /// Nothing of the CNI's is on the node now.
+    /// Nothing of the CNI's is on the node now, and no route waits for `--pod-cidr` to settle it.
     clean: bool,
     cidrs: Cidrs,
     removed: Vec<Entry>,
@@ -68,6 +68,7 @@ pub fn run(args: &Args, flags: &Flags) -> anyhow::Result<ExitCode> {
         let remaining: HashSet<_> = report.remaining.iter().collect();
         removed.retain(|entry| !remaining.contains(entry));
         report.removed = removed;
+        report.clean &= !found.undecided;
         report.spared = found.spared;
         report.failure = failure.map(|error| format!("{error:#}"));
         report.backup = backup.folder.exists().then_some(backup.folder);
@@ -86,7 +87,7 @@ fn look(args: &Args, flags: &Flags, cidrs: Option<Cidrs>) -> anyhow::Result<(Lef
     let refusals = found.objections(&node);
     let report = Report {
         cni: args.cni,
-        clean: found.items.is_empty() && refusals.is_empty(),
+        clean: found.items.is_empty() && refusals.is_empty() && !found.undecided,
         removed: Vec::new(),
         remaining: found
             .items
@@ -153,6 +154,10 @@ impl fmt::Display for Report {
                 "Nothing that is certainly {cni}'s is left, but see what was left alone."
             ),
             (true, _) => writeln!(f, "Nothing of {cni}'s is left."),
+            (false, _) if self.remaining.is_empty() && self.refusals.is_empty() => writeln!(
+                f,
+                "Routes that may be {cni}'s were left alone: check them with `ip route`."
+            ),
             (false, true) => writeln!(
                 f,
                 "Still here: {things} of {cni}'s. It is safe to run this again."

@@ -29,11 +29,10 @@ pub struct Managers {
 
 impl Managers {
     pub fn read(node: &Observed) -> Self {
-        let runs = |name| node.processes.iter().any(|process| process.name == name);
         let has_line =
             |path: String, wanted| file::read_lossy(path).lines().any(|line| line == wanted);
         let mut managers = Self::default();
-        if runs("NetworkManager") {
+        if node.runs("NetworkManager") {
             let config = Config::read(
                 "NetworkManager/NetworkManager.conf",
                 "NetworkManager/conf.d",
@@ -55,7 +54,7 @@ impl Managers {
                 .into_iter()
                 .find(|path| Path::new(path).is_symlink());
         }
-        if runs("systemd-networkd") {
+        if node.runs("systemd-networkd") {
             let config = Config::read("systemd/networkd.conf", "systemd/networkd.conf.d");
             let is_on = |key| {
                 !config.list(key).last().is_some_and(|value| {

@@ -199,7 +199,7 @@ fn admission(case: &Case<'_>, wanted: &Wanted<'_>, packet: Option<&Packet>) -> V
             ),
         );
     };
-    match case.node.ruleset.certain_drop(Hook::Prerouting, packet) {
+    match case.tracer.certain_drop(Hook::Prerouting, packet) {
         Some(place) => (Some(false), format!("dropped by {place}")),
         None => (
             Some(true),
@@ -221,7 +221,7 @@ fn translation(
     // A Service on the same address and port comes before any hostPort.
     let fates = packet
         .into_iter()
-        .flat_map(|packet| case.node.ruleset.trace(Hook::Prerouting, packet));
+        .flat_map(|packet| case.tracer.trace(Hook::Prerouting, packet));
     let mut translations = fates
         .filter(|(entry, _)| entry.chain.base.is_some_and(|base| base.priority <= -100))
         .filter_map(|(_, fate)| fate.translated);

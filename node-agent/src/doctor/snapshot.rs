@@ -11,6 +11,7 @@ use berth_dataplane::attachment::{self, Record};
 use berth_dataplane::hostport::{self, Reach};
 use berth_dataplane::netlink::{self, Inventory, Lookup, RouteSocket};
 use berth_dataplane::primary::{Pending, Signals};
+use berth_dataplane::sandbox;
 use ipnetwork::IpNetwork;
 
 use super::cluster::Cluster;
@@ -239,12 +240,8 @@ fn pod_listeners(
     node: &Observed,
     port: Option<u16>,
 ) -> BTreeMap<String, io::Result<Vec<Listener>>> {
-    let inside = |path| {
-        let namespace = netns_rs::get_from_path(path).map_err(io::Error::other)?;
-        namespace
-            .run(|_| sockets::listeners())
-            .map_err(io::Error::other)?
-    };
+    let inside =
+        |path: &Path| sandbox::within(path, sockets::listeners).map_err(io::Error::other)?;
     let pods = node.pods.iter().filter(|pod| {
         pod.mappings
             .iter()

@@ -19,7 +19,7 @@ pub use iptables::TABLES as IPTABLES_TABLES;
 pub use iptables::parse::table as parse_iptables;
 pub use nftables::parse::table as parse_nftables;
 pub use tables::may_have_comment;
-pub use trace::{Fate, IPIP as IPIP_PROTOCOL, Packet, Place};
+pub use trace::{Fate, IPIP as IPIP_PROTOCOL, Packet, Place, Tracer};
 
 use crate::host::tool;
 

@@ -1,6 +1,6 @@
 //! Other programs' rules, in terms that do not depend on where they are kept.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
@@ -90,6 +90,13 @@ impl Table {
         self.chains
             .iter()
             .flat_map(|chain| chain.rules.iter().map(move |rule| (chain, rule)))
+    }
+
+    pub fn chains_by_name(&self) -> HashMap<&str, &Chain> {
+        self.chains
+            .iter()
+            .map(|chain| (chain.name.as_str(), chain))
+            .collect()
     }
 
     /// The table as the deletions among `edits` that concern it would leave it.

@@ -3,7 +3,7 @@
 //! Removing rules leaves conntrack alone, so open connections go on as long as the node keeps some
 //! NAT rule: write their replacements first.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
 use super::{
@@ -47,7 +47,7 @@ pub struct Port {
 
 #[derive(Debug, Default)]
 pub struct Survey {
-    /// Within a table, in the order in which the kernel tries them.
+    /// Within a chain, in the order in which the kernel tries them.
     pub containers: Vec<Container>,
     pub unknown: Vec<Unknown>,
 }
@@ -150,11 +150,7 @@ pub fn containers(table: &Table) -> Vec<Container> {
     if !may_hold_rules(&table.id) {
         return Vec::new();
     }
-    let chains: HashMap<&str, &Chain> = table
-        .chains
-        .iter()
-        .map(|chain| (chain.name.as_str(), chain))
-        .collect();
+    let chains = table.chains_by_name();
     let mut found = Vec::<Container>::new();
     let mut positions = BTreeMap::new();
     for (chain, rule) in table.rules() {

@@ -9,7 +9,7 @@ use std::net::{IpAddr, SocketAddr};
 use berth_dataplane::primary::footprint::fits;
 use ipnetwork::IpNetwork;
 
-use super::{Action, Chain, Hook, Rule, Ruleset, Table, TableId, Test, span};
+use super::{Action, Chain, Hook, Rule, Table, TableId, Test, span};
 
 /// IP in IP, and its other names in tools' listings.
 pub const IPIP: &str = "ipencap";
@@ -85,16 +85,38 @@ pub struct Fate<'a> {
     pub doubt: Option<Place<'a>>,
 }
 
-impl Ruleset {
+/// Tables that are ready for many packets.
+pub struct Tracer<'a>(Vec<Indexed<'a>>);
+
+struct Indexed<'a> {
+    id: &'a TableId,
+    chains: HashMap<&'a str, &'a Chain>,
+    entries: Vec<&'a Chain>,
+}
+
+impl<'a> Tracer<'a> {
+    pub fn new(tables: impl IntoIterator<Item = &'a Table>) -> Self {
+        let index = |table: &'a Table| Indexed {
+            id: &table.id,
+            chains: table.chains_by_name(),
+            entries: table
+                .chains
+                .iter()
+                .filter(|chain| chain.base.is_some())
+                .collect(),
+        };
+        Self(tables.into_iter().map(index).collect())
+    }
+
     /// The first place at `hook` that drops the packet on some way.
-    pub fn possible_drop(&self, hook: Hook, packet: &Packet) -> Option<Place<'_>> {
+    pub fn possible_drop(&self, hook: Hook, packet: &Packet) -> Option<Place<'a>> {
         self.trace(hook, packet)
             .into_iter()
             .find_map(|(_, fate)| fate.dropped)
     }
 
     /// The first place at `hook` that drops the packet whichever way it goes.
-    pub fn certain_drop(&self, hook: Hook, packet: &Packet) -> Option<Place<'_>> {
+    pub fn certain_drop(&self, hook: Hook, packet: &Packet) -> Option<Place<'a>> {
         let mut fates = self.trace(hook, packet).into_iter();
         fates.find_map(|(_, fate)| {
             fate.dropped
@@ -103,20 +125,20 @@ impl Ruleset {
     }
 
     /// The packet's fate in each chain at `hook`, with that chain, in the order in which it meets them.
-    pub fn trace(&self, hook: Hook, packet: &Packet) -> Vec<(Place<'_>, Fate<'_>)> {
+    pub fn trace(&self, hook: Hook, packet: &Packet) -> Vec<(Place<'a>, Fate<'a>)> {
         let mut fates = Vec::new();
         for table in self
-            .tables
+            .0
             .iter()
             .filter(|table| table.id.family.sees(packet.destination))
         {
-            for chain in &table.chains {
+            for &chain in &table.entries {
                 let Some(base) = chain.base.filter(|base| base.hook == hook) else {
                     continue;
                 };
                 let mut walk = Walk::new(table, hook, packet);
                 let entry = Place {
-                    table: &table.id,
+                    table: table.id,
                     chain,
                     rule: None,
                 };
@@ -138,8 +160,7 @@ impl Ruleset {
 }
 
 struct Walk<'a, 'p> {
-    table: &'a Table,
-    chains: HashMap<&'a str, &'a Chain>,
+    table: &'p Indexed<'a>,
     hook: Hook,
     packet: &'p Packet,
     fate: Fate<'a>,
@@ -147,15 +168,9 @@ struct Walk<'a, 'p> {
 }
 
 impl<'a, 'p> Walk<'a, 'p> {
-    fn new(table: &'a Table, hook: Hook, packet: &'p Packet) -> Self {
-        let chains = table
-            .chains
-            .iter()
-            .map(|chain| (chain.name.as_str(), chain))
-            .collect();
+    fn new(table: &'p Indexed<'a>, hook: Hook, packet: &'p Packet) -> Self {
         Self {
             table,
-            chains,
             hook,
             packet,
             fate: Fate::default(),
@@ -175,7 +190,7 @@ impl<'a, 'p> Walk<'a, 'p> {
             .filter(|rule| rule.action != Action::Continue)
         {
             let place = Place {
-                table: &self.table.id,
+                table: self.table.id,
                 chain,
                 rule: Some(rule),
             };
@@ -222,7 +237,7 @@ impl<'a, 'p> Walk<'a, 'p> {
     }
 
     fn enter(&mut self, name: &str, from: Place<'a>, mark: u32, depth: usize) -> BTreeSet<u32> {
-        match self.chains.get(name) {
+        match self.table.chains.get(name) {
             Some(chain) if depth < DEPTH => self.chain(chain, mark, depth + 1),
             _ => self.anything(from, mark),
         }

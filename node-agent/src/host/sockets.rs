@@ -1,7 +1,9 @@
 //! The sockets that listen in the calling thread's network namespace.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::{fs, io};
+
+use berth_dataplane::netlink::from_octets;
 
 /// `TCP_LISTEN`, and `TCP_CLOSE` for a UDP socket that is bound and not connected.
 const WAITING: [(&str, &str); 2] = [("tcp", "0A"), ("udp", "07")];
@@ -45,10 +47,7 @@ pub fn parse(protocol: &'static str, wanted: &str, line: &str) -> Option<Listene
                 .to_ne_bytes(),
         );
     }
-    let ip = match <[u8; 4]>::try_from(bytes.as_slice()) {
-        Ok(bytes) => IpAddr::from(bytes),
-        Err(_) => IpAddr::from(<[u8; 16]>::try_from(bytes).ok()?).to_canonical(),
-    };
+    let ip = from_octets(&bytes)?.to_canonical();
     let address = SocketAddr::new(ip, u16::from_str_radix(port, 16).ok()?);
     Some(Listener {
         protocol,

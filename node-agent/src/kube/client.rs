@@ -19,6 +19,9 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 
+pub const NOT_FOUND: u16 = 404;
+pub const CONFLICT: u16 = 409;
+
 /// Which cluster a command talks to.
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct Access {

@@ -9,7 +9,7 @@ use kube::api::{ObjectMeta, PostParams};
 use kube::{Api, Client};
 use tokio::sync::broadcast::{Receiver, error::RecvError};
 
-use super::client::{Retry, ask};
+use super::client::{CONFLICT, Retry, ask};
 use super::marks::shorten;
 use crate::output::printable;
 use crate::status::Event;
@@ -42,10 +42,7 @@ pub async fn forward(client: Client, node: String, mut events: Receiver<Event>) 
         if window.elapsed() > WINDOW {
             (window, counts) = (Instant::now(), HashMap::new());
         }
-        let pod = event
-            .pod
-            .as_ref()
-            .map(|pod| (pod.namespace.clone(), pod.name.clone()));
+        let pod = event.pod.as_ref().map(ToString::to_string);
         let count: &mut u32 = counts.entry((pod, event.reason.clone())).or_default();
         *count += 1;
         if *count <= REPEATS {
@@ -64,7 +61,7 @@ async fn post(client: &Client, event: &core::Event) {
     while let Err(failure) = ask(api.create(&PostParams::default(), event)).await {
         match failure.code() {
             // An attempt that seemed to fail went through.
-            Some(409) => return,
+            Some(CONFLICT) => return,
             None | Some(401 | 429 | 500..) => retry.pause().await,
             Some(_) => return tracing::warn!(%failure, "cannot post an Event"),
         }

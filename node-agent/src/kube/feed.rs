@@ -11,7 +11,7 @@ use kube::runtime::watcher;
 use kube::{Api, Client};
 use tokio::sync::watch;
 
-use super::client::Failure;
+use super::client::{Failure, NOT_FOUND};
 use super::fabric;
 use super::inputs::{Known, Request, Wanted, wanted};
 use super::marks::Marks;
@@ -97,7 +97,7 @@ impl Feed {
                 let failure = news.and_then(|nodes| {
                     known.marks = nodes.get(&self.node).cloned();
                     let marks = known.marks.as_ref().ok_or_else(|| Failure::Refused {
-                        code: 404,
+                        code: NOT_FOUND,
                         message: format!("there is no Node {}", self.node),
                     })?;
                     known.memory.label = marks.label.clone().map_or(Label::Absent, Label::Set);

@@ -8,7 +8,7 @@ use kube::{Api, Client};
 use tokio::sync::{oneshot, watch};
 use tokio::time::{sleep, timeout};
 
-use super::client::{Failure, Retry};
+use super::client::{CONFLICT, Failure, Retry};
 use super::inputs::{Known, Request};
 use super::marks::{DEFAULT_TAINT, Marks, State, Written};
 use crate::config::Mode;
@@ -21,7 +21,6 @@ const PACE: Duration = Duration::from_secs(1);
 const HASTE: Duration = Duration::from_millis(200);
 /// How often to see whether the loop has stalled.
 const PULSE_CHECK: Duration = Duration::from_secs(15);
-const CONFLICT: u16 = 409;
 
 pub struct Publisher {
     nodes: Api<Node>,

@@ -13,7 +13,7 @@ use kube::api::DeleteParams;
 use kube::{Api, ResourceExt};
 use serde::Serialize;
 
-use super::client::{Failure, Retry, ask};
+use super::client::{Failure, NOT_FOUND, Retry, ask};
 use super::marks::{DEFAULT_TAINT, Marks, State, Written};
 use super::survey::{Member, Scope, Verdict};
 use crate::config::Mode;
@@ -198,7 +198,7 @@ impl Removal {
             let (mut marks, mut retry) = (member.marks.clone(), Retry::default());
             for attempt in 1.. {
                 match change(&nodes, &member.name, &mut marks).await {
-                    Err(failure) if failure.code() == Some(404) => break,
+                    Err(failure) if failure.code() == Some(NOT_FOUND) => break,
                     Err(failure) if attempt == ATTEMPTS => {
                         return Err(failure)
                             .with_context(|| format!("cannot update node {}", member.name));

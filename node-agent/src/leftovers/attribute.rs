@@ -24,6 +24,10 @@ pub struct Leftovers {
     pub certain: bool,
     /// What might be this CNI's too, and why it is left alone.
     pub spared: Vec<String>,
+    /// Some of that is routes which only the CNI's pod range can settle, and none was given.
+    pub undecided: bool,
+    /// The indexes of the links among the items.
+    pub links: BTreeSet<u32>,
 }
 
 impl Leftovers {
@@ -67,6 +71,8 @@ impl Leftovers {
             items: Vec::new(),
             certain: false,
             spared: Vec::new(),
+            undecided: false,
+            links: BTreeSet::new(),
         };
         let own = |config: &&Overview| {
             Cni::of(config) == Some(cni) && !kept.iter().any(|kept| kept.file == config.file)
@@ -86,7 +92,7 @@ impl Leftovers {
             .filter(|own| !kept.iter().map(network).any(|kept| kept == *own))
             .collect();
 
-        let links = found.links(node, &configs, &kept);
+        let links = found.add_links(node, &configs, &kept);
         found.marked_routes(node, &links);
         found.tunnel(node);
         found.firewall(node);
@@ -97,6 +103,12 @@ impl Leftovers {
             found.masquerades(node);
         }
         found.items.sort_by_key(Item::rank);
+        found.links = found
+            .items
+            .iter()
+            .filter_map(Item::link)
+            .map(|link| link.index)
+            .collect();
         found
     }
 
@@ -112,7 +124,7 @@ impl Leftovers {
     }
 
     /// Adds its links, and returns their indexes.
-    fn links(
+    fn add_links(
         &mut self,
         node: &Observed,
         configs: &[&Overview],
@@ -150,11 +162,7 @@ impl Leftovers {
                 ));
                 continue;
             }
-            let ports = || {
-                node.links
-                    .values()
-                    .filter(|port| port.controller == Some(link.index))
-            };
+            let ports = || node.ports_of(link.index);
             match ports().find(|port| port.kind != "veth" && !is_named(port)) {
                 Some(port) => spared.push(format!(
                     "{} has {} as a port, which is not {}'s",

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{Cni, Item, Leftovers, Observed};
-use crate::firewall::{Hook, Packet, Ruleset, portmap};
+use crate::firewall::{Hook, Packet, Tracer, portmap};
 
 /// How many of the node's listening ports and addresses are tried against the rules that would remain.
 const PORTS: usize = 32;
@@ -47,27 +47,20 @@ impl Leftovers {
                 .map(|pod| pod.name.clone())
                 .collect();
         }
-        let links: BTreeSet<_> = self.links_removed().collect();
+
         let pods = node.pods.iter().filter(|pod| {
             let by_config = self.networks.iter().any(|(network, primary)| {
                 pod.network.as_ref() == Some(network) && pod.primary.as_ref() == Some(primary)
             });
-            pod.link.is_some_and(|link| links.contains(&link)) || by_config
+            pod.link.is_some_and(|link| self.links.contains(&link)) || by_config
         });
         pods.map(|pod| pod.name.clone()).collect()
-    }
-
-    pub fn links_removed(&self) -> impl Iterator<Item = u32> {
-        self.items
-            .iter()
-            .filter_map(Item::link)
-            .map(|link| link.index)
     }
 
     fn lifeline(&self, node: &Observed) -> Option<String> {
         let route = node
             .defaults()
-            .find(|route| self.links_removed().any(|link| route.link == Some(link)))?;
+            .find(|route| route.link.is_some_and(|link| self.links.contains(&link)))?;
         Some(format!(
             "the node itself depends on a link that would go: {}",
             node.describe_route(route)
@@ -89,14 +82,8 @@ impl Leftovers {
                 .filter(|table| edits.iter().any(|(id, _)| *id == table.id))
         };
         edited().next()?;
-        let before = Ruleset {
-            tables: edited().cloned().collect(),
-            unknown: Vec::new(),
-        };
-        let after = Ruleset {
-            tables: edited().map(|table| table.after(&edits)).collect(),
-            unknown: Vec::new(),
-        };
+        let remaining: Vec<_> = edited().map(|table| table.after(&edits)).collect();
+        let (before, after) = (Tracer::new(edited()), Tracer::new(&remaining));
         let open = node
             .listeners
             .iter()

@@ -5,6 +5,7 @@ mod backup;
 mod cni;
 mod guard;
 mod item;
+mod lookup;
 mod observe;
 mod pods;
 mod routes;

@@ -2,23 +2,24 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
-use std::net::IpAddr;
+
 use std::path::PathBuf;
 
 use berth_conflist::chain::{Active, Folder, Overview};
 use berth_dataplane::netlink::{
-    Address, Inventory, Link, MAIN_TABLE, PolicyRule, Route, RouteFilter, RouteSocket,
+    Address, Inventory, Link, PolicyRule, Route, RouteFilter, RouteSocket,
 };
 use berth_dataplane::primary::footprint::{self, Footprint, fits};
-use berth_dataplane::primary::{BIRD_ROUTE, IPIP, Lease};
+use berth_dataplane::primary::{IPIP, Lease};
 use clap::ValueEnum;
-use nix::libc::{RT_TABLE_LOCAL, RTPROT_BOOT, RTPROT_KERNEL, RTPROT_STATIC};
+use nix::libc::RT_TABLE_LOCAL;
 
 use super::cni::{self, Cni};
+use super::lookup::Index;
 use super::pods::{self, Pod};
 use super::{FLANNEL_NETWORK, backup, leases};
 use crate::config::Flags;
-use crate::firewall::{Ruleset, portmap};
+use crate::firewall::Ruleset;
 use crate::host::cidrs::{CidrFlags, Cidrs};
 use crate::host::folders::Folders;
 use crate::host::processes::{self, Process};
@@ -72,6 +73,7 @@ pub struct Observed {
     pub lease: Lease,
     /// What could not be read. The fields above then lack it.
     pub unread: Vec<Unread>,
+    pub(super) index: Index,
 }
 
 impl Observed {
@@ -118,7 +120,9 @@ impl Observed {
             routes,
             ruleset,
             unread,
+            index: Index::default(),
         };
+        node.index = Index::of(&node);
         node.find_files();
         let primaries = node
             .live(old)
@@ -192,6 +196,10 @@ impl Observed {
         })
     }
 
+    pub fn runs(&self, program: &str) -> bool {
+        self.processes.iter().any(|process| process.name == program)
+    }
+
     /// Whether a BIRD that is not Calico's runs. It removes BIRD routes that are not its own.
     pub fn has_own_bird(&self) -> bool {
         self.processes
@@ -217,120 +225,6 @@ impl Observed {
         running
             .map(|process| format!("{} (pid {})", process.name, process.pid))
             .collect()
-    }
-
-    pub fn link_named(&self, name: &str) -> Option<&Link> {
-        self.links.values().find(|link| link.name == name)
-    }
-
-    pub fn link_name(&self, index: u32) -> String {
-        self.links
-            .get(&index)
-            .map_or_else(|| format!("if{index}"), |link| link.name.clone())
-    }
-
-    pub fn link_of(&self, route: &Route) -> Option<&Link> {
-        self.links.get(&route.link?)
-    }
-
-    pub fn is_on(&self, route: &Route, link: &str) -> bool {
-        self.link_of(route).is_some_and(|found| found.name == link)
-    }
-
-    /// A link's addresses, but for link-local ones.
-    pub fn addresses_of(&self, link: u32) -> impl Iterator<Item = &Address> {
-        self.addresses
-            .iter()
-            .filter(move |address| address.link == link && !address.is_link_local())
-    }
-
-    /// The main table's route to `address`.
-    pub fn route_to(&self, address: IpAddr) -> Option<&Route> {
-        let fitting = self
-            .routes
-            .iter()
-            .filter(|route| route.table == MAIN_TABLE && route.destination.contains(address));
-        fitting.min_by_key(|route| (u8::MAX - route.destination.prefix(), route.priority))
-    }
-
-    pub fn defaults(&self) -> impl Iterator<Item = &Route> {
-        self.routes
-            .iter()
-            .filter(|route| route.is_default() && route.table == MAIN_TABLE)
-    }
-
-    /// The node's own address in each family: on the link of its default route, or else its first on a network.
-    pub fn uplinks(&self) -> impl Iterator<Item = &Address> {
-        [true, false].into_iter().filter_map(|v4| {
-            let of_family = |address: &&Address| address.ip().is_ipv4() == v4;
-            let defaults = self
-                .defaults()
-                .filter(|route| route.destination.is_ipv4() == v4);
-            match defaults.min_by_key(|route| route.priority) {
-                Some(route) => self.addresses_of(route.link?).find(of_family),
-                None => self
-                    .own_addresses()
-                    .filter(|address| address.network != address.ip().into())
-                    .find(of_family),
-            }
-        })
-    }
-
-    /// The addresses at which other machines can call the node: none of a CNI's, Docker's or a Service's.
-    pub fn own_addresses(&self) -> impl Iterator<Item = &Address> {
-        let parts: Vec<_> = Cni::value_variants()
-            .iter()
-            .flat_map(|cni| cni.parts())
-            .collect();
-        let is_inner = move |link: &Link| {
-            parts.iter().any(|part| part.has(link))
-                || ["lo", IPIP, "veth*", "docker*", "kube-*", "nodelocaldns"]
-                    .iter()
-                    .any(|name| fits(name, &link.name))
-        };
-        self.addresses.iter().filter(move |address| {
-            !address.is_link_local()
-                && self
-                    .links
-                    .get(&address.link)
-                    .is_some_and(|link| link.up && !is_inner(link))
-        })
-    }
-
-    pub fn pod_at(&self, address: IpAddr) -> Option<&Pod> {
-        self.pods
-            .iter()
-            .find(|pod| pod.addresses.contains(&address))
-    }
-
-    /// The live pod that these rules of portmap's were written for. Its address may be another's by now.
-    pub fn pod_of(&self, container: &portmap::Container) -> Option<&Pod> {
-        self.pods.iter().find(|pod| match &pod.id {
-            Some(id) => id.starts_with(&container.id),
-            None => pod
-                .addresses
-                .iter()
-                .any(|address| container.targets.contains(address)),
-        })
-    }
-
-    /// As `ip route` shows it.
-    pub fn describe_route(&self, route: &Route) -> String {
-        let device = route
-            .link
-            .map(|link| format!(" dev {}", self.link_name(link)));
-        let protocol = match route.protocol {
-            RTPROT_BOOT => String::new(),
-            RTPROT_KERNEL => " proto kernel".to_owned(),
-            RTPROT_STATIC => " proto static".to_owned(),
-            BIRD_ROUTE => " proto bird".to_owned(),
-            number => format!(" proto {number}"),
-        };
-        format!("{route}{}{protocol}", device.unwrap_or_default())
-    }
-
-    pub fn describe_address(&self, address: &Address) -> String {
-        format!("{} dev {}", address.network, self.link_name(address.link))
     }
 }
 

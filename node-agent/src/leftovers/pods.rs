@@ -11,7 +11,7 @@ use berth_conflist::entry::{Entry, Mapping};
 use berth_dataplane::STATE_DIR;
 use berth_dataplane::attachment::{Node, Record};
 use berth_dataplane::gate::since_boot;
-use berth_dataplane::sandbox::{Census, Liveness, Sandbox};
+use berth_dataplane::sandbox::{Census, Liveness};
 
 #[derive(Clone, Debug, Default)]
 pub struct Pod {
@@ -28,6 +28,8 @@ pub struct Pod {
     pub host_links: Vec<String>,
     /// Its primary routes it over its own veth.
     pub is_routed: bool,
+    /// The runtime holds its namespace, which has lost its link or its address.
+    pub is_cut_off: bool,
     pub addresses: Vec<IpAddr>,
     pub mappings: Vec<Mapping>,
     pub netns: Option<PathBuf>,
@@ -65,10 +67,11 @@ pub fn list(cache: &Path) -> anyhow::Result<Vec<Pod>> {
     let (mut pods, mut owners, mut links) = (Vec::new(), HashSet::new(), HashSet::new());
     for (record, primary, of_this_boot) in records {
         let link = census.host_end(&record.sandbox).map(|link| link.index);
-        let lives = match census.liveness(&record.sandbox) {
+        let liveness = census.liveness(&record.sandbox);
+        let lives = match liveness {
             Liveness::Alive => true,
             Liveness::Unknown => of_this_boot,
-            Liveness::Dead => of_this_boot && is_cut_off(&record.sandbox, &census),
+            Liveness::Dead => of_this_boot && record.sandbox.is_cut_off(),
         };
         if lives
             && owners.insert(record.owner.clone())
@@ -79,6 +82,7 @@ pub fn list(cache: &Path) -> anyhow::Result<Vec<Pod>> {
                 primary: primary.map(str::to_owned),
                 link,
                 is_routed: record.host_side.is_some(),
+                is_cut_off: liveness == Liveness::Dead,
                 addresses: record.sandbox.ips().collect(),
                 netns: census.locate(&mut node.kernel.routes, &record.sandbox),
                 id: Some(record.container),
@@ -105,19 +109,6 @@ pub fn list(cache: &Path) -> anyhow::Result<Vec<Pod>> {
     pods.sort_by(|one, other| one.name.cmp(&other.name));
     pods.extend(unrecorded.into_values());
     Ok(pods)
-}
-
-/// The runtime still holds the namespace, but its veth is gone. A process's path may be another's by now.
-fn is_cut_off(sandbox: &Sandbox, census: &Census) -> bool {
-    let is_held = sandbox
-        .netns
-        .as_ref()
-        .is_some_and(|path| !path.starts_with("/proc") && path.exists());
-    is_held
-        && sandbox
-            .host_links
-            .iter()
-            .any(|name| census.link(name).is_none())
 }
 
 fn record_of(cached: &Cached) -> Record {

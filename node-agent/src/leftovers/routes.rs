@@ -75,9 +75,8 @@ impl Leftovers {
             return;
         };
         let routes = node
-            .routes
-            .iter()
-            .filter(|route| route.link == Some(link.index) && route.protocol != RTPROT_KERNEL);
+            .routes_over(link.index)
+            .filter(|route| route.protocol != RTPROT_KERNEL);
         let (routes, other_routes): (Vec<&Route>, Vec<_>) = routes.partition(|route| {
             route.protocol == FELIX_ROUTE || (route.protocol == BIRD_ROUTE && route.onlink)
         });
@@ -178,21 +177,28 @@ impl Leftovers {
                 || (is_block && tunnel.iter().any(|ip| route.destination.contains(*ip)))
         };
         let (to_pods, elsewhere): (Vec<_>, Vec<_>) = routes.into_iter().partition(leads_to_pods);
+        let has_own_bird = node.has_own_bird();
+        let can_be_told = !node.cidrs.pods.given && !has_own_bird;
         match obstacle {
             None => self
                 .items
                 .extend(to_pods.into_iter().copied().map(Item::Route)),
             Some(_) if to_pods.is_empty() => {}
-            Some(why) => self.spared.push(format!(
-                "{} in the pod range: {why}",
-                count(to_pods.len(), kind)
-            )),
+            Some(why) => {
+                self.undecided |= !self.certain && can_be_told;
+                self.spared.push(format!(
+                    "{} in the pod range: {why}",
+                    count(to_pods.len(), kind)
+                ));
+            }
         }
-        if self.certain && !elsewhere.is_empty() && !node.has_own_bird() {
+        if let Some(first) = elsewhere.first().filter(|_| self.certain && !has_own_bird) {
+            // An administrator's routes look like plain ones, but with no BIRD nobody makes BIRD's.
+            self.undecided |=
+                can_be_told && (first.protocol == BIRD_ROUTE || node.cidrs.pods.found.is_empty());
             let routes = count(elsewhere.len(), kind);
             self.spared.push(format!(
-                "{routes} in no known pod range; if {} had another, give it with --pod-cidr",
-                self.cni
+                "{routes} in no known pod range, such as {}; if {} had another, give it with --pod-cidr", node.describe_route(first), self.cni
             ));
         }
     }

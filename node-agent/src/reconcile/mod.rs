@@ -22,7 +22,7 @@ use crate::status::{Event, Facts};
 pub use backoff::{Backoff, Patience};
 
 /// Every reconciler, in the order in which they run.
-pub fn all(_flags: &Flags) -> anyhow::Result<Vec<Box<dyn Reconciler>>> {
+pub fn all() -> anyhow::Result<Vec<Box<dyn Reconciler>>> {
     Ok(vec![
         Box::new(chain::Chain::new()?),
         Box::new(pods::Pods::new()?),

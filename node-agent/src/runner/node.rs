@@ -50,7 +50,7 @@ impl Node {
             findings: Vec::new(),
         };
         Ok(Self {
-            slots: reconcile::all(flags)?.into_iter().map(slot).collect(),
+            slots: reconcile::all()?.into_iter().map(slot).collect(),
             config,
             cluster,
             events: Vec::new(),

@@ -1,5 +1,6 @@
 //! Telling the log, the timeline, systemd and the tasks what the passes found.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -43,7 +44,8 @@ impl Publisher {
             systemd::notify(&format!("STATUS={}", printable(&event.message)));
             events.push(event);
         }
-        let new = |finding: &&Finding| !earlier.findings.contains(finding);
+        let known: HashSet<_> = earlier.findings.iter().collect();
+        let new = |finding: &&Finding| !known.contains(finding);
         status.findings.iter().filter(new).for_each(log_finding);
 
         ends.pulse.send_modify(|pulse| {

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use crate::config::{self, Mode, Probe};
 use crate::reconcile::fabric::Member;
 use crate::reconcile::liqo::{self, Correction};
-pub use timeline::{Event, PodRef, Timeline};
+pub use timeline::{Event, Timeline};
 
 /// The code of the finding that the agent observes only because it has not read its Node yet.
 pub const MODE_UNKNOWN: &str = "mode-unknown";

@@ -3,6 +3,7 @@
 use std::io;
 use std::time::SystemTime;
 
+use berth_conflist::cache::Pod;
 use berth_dataplane::gate::since_boot;
 use serde::{Deserialize, Serialize};
 
@@ -24,14 +25,7 @@ pub struct Event {
     pub message: String,
     /// `None` when the event concerns the node.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub pod: Option<PodRef>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct PodRef {
-    pub namespace: String,
-    pub name: String,
-    pub uid: Option<String>,
+    pub pod: Option<Pod>,
 }
 
 impl Event {
@@ -53,7 +47,7 @@ impl Event {
         }
     }
 
-    pub fn on_pod(self, pod: impl Into<Option<PodRef>>) -> Self {
+    pub fn on_pod(self, pod: impl Into<Option<Pod>>) -> Self {
         Self {
             pod: pod.into(),
             ..self

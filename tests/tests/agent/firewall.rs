@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use berth_agent::firewall::{self, Backend, Hook, Packet, Ruleset, portmap};
+use berth_agent::firewall::{self, Backend, Hook, Packet, Ruleset, Tracer, portmap};
 use berth_tests::*;
 
 /// Has the real portmap map the pod's ports in `backend`.
@@ -299,7 +299,7 @@ fn a_trace_through_random_rules_ends_as_the_real_packet_does() {
                     protocol: proto.name().into(),
                     ..Packet::tcp(address.parse().unwrap(), 80)
                 };
-                let traced = ruleset.certain_drop(Hook::Input, &packet);
+                let traced = Tracer::new(&ruleset.tables).certain_drop(Hook::Input, &packet);
                 let real = node.client.ask(proto, address, 80);
                 assert_eq!(
                     traced.is_some(),
@@ -313,6 +313,31 @@ fn a_trace_through_random_rules_ends_as_the_real_packet_does() {
         assert!(
             (20..160).contains(&dropped),
             "{dropped} of 180 were dropped, which tests little"
+        );
+    });
+}
+
+#[test]
+fn a_chain_that_goes_during_a_survey_is_no_unknown() {
+    isolated(|| {
+        let node = Node::boot();
+        let pod = node.pod("web").ports([tcp(8080)]).wire();
+        map_with_portmap(&pod, Backend::IptablesNft);
+        // As portmap's DEL would, between the listing of its shared chain and of the pod's own.
+        let (tool, real) = ("/usr/sbin/xtables-nft-multi", "/run/rig/xtables-nft-multi");
+        fs::copy(tool, real).unwrap();
+        let nat = format!("{real} iptables -t nat");
+        let delete = format!("{nat} -F CNI-HOSTPORT-DNAT; {nat} -F $7; {nat} -X $7");
+        fs::write(
+            tool,
+            format!("#!/bin/sh\ncase $7 in CNI-DN-*) {delete};; esac\nexec {real} \"$@\"\n"),
+        )
+        .unwrap();
+
+        let survey = portmap::survey();
+        assert!(
+            !node.ruleset().contains("CNI-DN-") && survey.unknown.is_empty(),
+            "{survey:?}"
         );
     });
 }

@@ -37,10 +37,7 @@ pub fn node_address(case: &Case<'_>, outcome: &mut Outcome) {
             .map(|address| address.ip())
             .find(|ip| ip.is_ipv4())
     };
-    let is_leftover = |link: &Link| {
-        case.dead()
-            .any(|other| other.links_removed().any(|dead| dead == link.index))
-    };
+    let is_leftover = |link: &Link| case.dead().any(|other| other.links.contains(&link.index));
     let is_wrong = |link: &&Link| {
         (is_tunnel(link) || link.name.starts_with("liqo."))
             && !node.uplinks().any(|uplink| uplink.link == link.index)
@@ -50,13 +47,12 @@ pub fn node_address(case: &Case<'_>, outcome: &mut Outcome) {
         .values()
         .find(|link| calico.router_id.is_some() && address_of(link) == calico.router_id);
     // It takes the newest link that has an address.
-    let candidates = node
+    let mut candidates = node
         .links
         .values()
         .rev()
         .filter(|link| !SKIPPED.iter().any(|start| link.name.starts_with(start)));
     let next = candidates
-        .into_iter()
         .find(|link| address_of(link).is_some())
         .filter(|link| !is_leftover(link));
     let (link, severity, when) = match (chosen.filter(is_wrong), next.filter(is_wrong)) {

@@ -1,10 +1,13 @@
 //! What the checks share.
 
+use std::collections::BTreeSet;
+
 use berth_conflist::chain::Overview;
 use berth_dataplane::netlink::{Link, Route};
 
 use crate::doctor::snapshot::Snapshot;
-use crate::leftovers::{Cni, Item, Leftovers, Observed};
+use crate::firewall::Tracer;
+use crate::leftovers::{Cni, Item, Leftovers, Observed, Pod};
 
 /// A snapshot, sorted by owner. The checks share it, so that one cause gives one finding.
 pub struct Case<'a> {
@@ -17,6 +20,8 @@ pub struct Case<'a> {
     pub own: Vec<Item>,
     /// The things of each other CNI that has some, whether or not it still runs.
     pub others: Vec<Leftovers>,
+    pub tracer: Tracer<'a>,
+    own_link_indexes: BTreeSet<u32>,
 }
 
 impl<'a> Case<'a> {
@@ -54,9 +59,8 @@ impl<'a> Case<'a> {
                 others.push(found);
             }
         }
-        let own = cni
-            .map(|cni| Leftovers::find(cni, node, None).items)
-            .unwrap_or_default();
+        let found = cni.map(|cni| Leftovers::find(cni, node, None));
+        let (own, own_link_indexes) = found.map(|own| (own.items, own.links)).unwrap_or_default();
         Self {
             snapshot,
             node,
@@ -64,12 +68,27 @@ impl<'a> Case<'a> {
             cni,
             own,
             others,
+            tracer: Tracer::new(&node.ruleset.tables),
+            own_link_indexes,
         }
     }
 
     /// Those of the other CNIs that no daemon keeps going.
     pub fn dead(&self) -> impl Iterator<Item = &Leftovers> {
         self.others.iter().filter(|other| other.daemons.is_empty())
+    }
+
+    /// Whether the pod is the cluster's: the runtime has a record of it, or it is behind a link of the primary's.
+    pub fn is_own(&self, pod: &Pod) -> bool {
+        pod.id.is_some()
+            || pod
+                .link
+                .is_some_and(|link| self.own_link_indexes.contains(&link))
+    }
+
+    /// Whether the link is another CNI's than the live primary's.
+    pub fn is_others(&self, link: u32) -> bool {
+        self.others.iter().any(|other| other.links.contains(&link))
     }
 
     pub fn own_links(&self) -> impl Iterator<Item = &Link> {
@@ -91,13 +110,6 @@ impl<'a> Case<'a> {
             .links
             .values()
             .filter(|link| link.name.starts_with("liqo."))
-    }
-
-    pub fn runs(&self, program: &str) -> bool {
-        self.node
-            .processes
-            .iter()
-            .any(|process| process.name == program)
     }
 }
 

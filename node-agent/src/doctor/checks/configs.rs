@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use berth_conflist::version::Version;
 use berth_dataplane::finding::Severity::{Error, Info, Warning};
 
-use super::{Case, Code, Outcome, word};
+use super::{Case, Code, Outcome, set_aside};
 
 pub fn runtime(case: &Case<'_>, outcome: &mut Outcome) {
     match &case.node.runtime_config {
@@ -36,11 +36,7 @@ pub fn files(case: &Case<'_>, outcome: &mut Outcome) {
                     "the runtime does not load it while another sorts first",
                 ),
             };
-            let remedy = format!(
-                "mend it, or set it aside: mv {} {}",
-                word(&path),
-                word(format!("{path}.bak"))
-            );
+            let remedy = format!("mend it, or set it aside: {}", set_aside(&path));
             outcome.found(
                 Code::ConfigBroken,
                 severity,

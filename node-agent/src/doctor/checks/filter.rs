@@ -72,7 +72,7 @@ pub fn trace<'a>(case: &Case<'a>, probes: &[Probe]) -> (Vec<Block<'a>>, Vec<Stri
                 .any(|name| fits(name, &place.table.name))
     };
     for probe in probes {
-        for (entry, fate) in case.node.ruleset.trace(probe.hook, &probe.packet) {
+        for (entry, fate) in case.tracer.trace(probe.hook, &probe.packet) {
             let Some(place) = fate.dropped else { continue };
             let block = Block {
                 place,

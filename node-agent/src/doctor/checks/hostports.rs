@@ -28,7 +28,7 @@ pub struct Claim<'a> {
 
 /// Every rule, by port, in the order in which the kernel tries them: portmap's come before berth's.
 pub fn claims<'a>(case: &Case<'a>) -> BTreeMap<u16, Vec<Claim<'a>>> {
-    let mut claims: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    let mut rules = Vec::new();
     for container in case
         .node
         .ruleset
@@ -48,7 +48,7 @@ pub fn claims<'a>(case: &Case<'a>) -> BTreeMap<u16, Vec<Claim<'a>>> {
                 ),
                 _ => format!("{} -t nat -F {}", table.command(), word(&port.chain)),
             };
-            claims.entry(port.host_port).or_default().push(Claim {
+            let claim = Claim {
                 translation: Translation {
                     protocol: port.protocol.clone(),
                     host_ip: port.host_ip,
@@ -59,8 +59,19 @@ pub fn claims<'a>(case: &Case<'a>) -> BTreeMap<u16, Vec<Claim<'a>>> {
                 container: container.id.chars().take(13).collect(),
                 shown: format!("{table}, chain {}: {}", port.chain, port.rule),
                 removal,
-            });
+            };
+            // The native backend tries every rule that names a hostIP before the others.
+            let is_late = table.backend == Backend::Nftables && port.host_ip.is_none();
+            rules.push((is_late, claim));
         }
+    }
+    rules.sort_by_key(|(is_late, _)| *is_late);
+    let mut claims: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for (_, claim) in rules {
+        claims
+            .entry(claim.translation.host_port)
+            .or_default()
+            .push(claim);
     }
     let mut berths: Vec<_> = case.snapshot.translations.iter().flatten().collect();
     berths.sort_by_key(|translation| translation.host_ip.is_none());
@@ -276,6 +287,13 @@ fn dead(
 
 fn listeners(case: &Case<'_>, wanted: &[Wanted<'_>], outcome: &mut Outcome) {
     let mut seen = BTreeSet::new();
+    let mut by_port = BTreeMap::<_, Vec<_>>::new();
+    for each in wanted {
+        by_port
+            .entry(each.mapping.host_port)
+            .or_default()
+            .push(each);
+    }
     for listener in &case.node.listeners {
         let (ip, owner) = (
             listener.address.ip(),
@@ -286,12 +304,10 @@ fn listeners(case: &Case<'_>, wanted: &[Wanted<'_>], outcome: &mut Outcome) {
                 ip.is_ipv4() == each.target.is_ipv4() || (ip.is_ipv6() && ip.is_unspecified());
             let same_address =
                 ip.is_unspecified() || each.host_ip().is_none_or(|host_ip| host_ip == ip);
-            each.mapping.host_port == listener.address.port()
-                && each.mapping.protocol.as_str() == listener.protocol
-                && same_family
-                && same_address
+            each.mapping.protocol.as_str() == listener.protocol && same_family && same_address
         };
-        let Some(each) = wanted.iter().find(hides) else {
+        let on_port = by_port.get(&listener.address.port()).into_iter().flatten();
+        let Some(each) = on_port.copied().find(hides) else {
             continue;
         };
         if owner.is_some_and(|(name, _)| PLACEHOLDERS.contains(&name.as_str()))

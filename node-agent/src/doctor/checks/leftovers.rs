@@ -4,7 +4,7 @@ use berth_conflist::chain::Overview;
 use berth_dataplane::finding::Severity::{Error, Info, Warning};
 use ipnetwork::IpNetwork;
 
-use super::{Case, Code, Outcome, filter, lines, name_of, overlap, word};
+use super::{Case, Code, Outcome, filter, lines, name_of, overlap, set_aside};
 use crate::leftovers::{Cni, Item, Leftovers, Tally, is_standalone};
 
 impl Case<'_> {
@@ -47,10 +47,7 @@ pub fn by_owner(case: &Case<'_>, outcome: &mut Outcome) {
                 .into_iter()
                 .chain(owner.into_iter().flat_map(|owner| listing(case, owner))),
         );
-        let remedy = owner.map_or_else(
-            || format!("mv {} {}", word(&path), word(format!("{path}.bak"))),
-            |owner| reset(case, owner),
-        );
+        let remedy = owner.map_or_else(|| set_aside(&path), |owner| reset(case, owner));
         outcome.found(Code::LeftoverConfigFirst, Error, path, evidence, remedy);
     }
     for other in case
@@ -133,9 +130,7 @@ fn dead(case: &Case<'_>, other: &Leftovers, outcome: &mut Outcome) {
 /// How the leftovers get in the way of the live primary's traffic.
 fn harms(case: &Case<'_>, other: &Leftovers) -> Vec<String> {
     let node = case.node;
-    let on_links = other
-        .links_removed()
-        .flat_map(|link| node.addresses_of(link));
+    let on_links = other.links.iter().flat_map(|&link| node.addresses_of(link));
     let addresses = on_links.map(|address| (address.network, node.describe_address(address)));
     let routes = other
         .items

@@ -162,6 +162,11 @@ fn word(text: impl AsRef<str>) -> String {
         .into_owned()
 }
 
+/// The command that hides a config from the runtime.
+fn set_aside(path: &str) -> String {
+    format!("mv {} {}", word(path), word(format!("{path}.bak")))
+}
+
 /// One line of evidence for each item, whatever the items hold.
 fn lines(items: impl IntoIterator<Item = String>) -> String {
     items

@@ -37,7 +37,7 @@ pub fn needed(case: &Case<'_>, outcome: &mut Outcome) {
     }
     // Liqo before 1.0 and Weave bring their own legacy iptables.
     if case.cni == Some(Cni::Weave)
-        || case.runs("liqonet")
+        || case.node.runs("liqonet")
         || case.node.link_named("liqo.vxlan").is_some()
     {
         needed.push(("ip_tables", Warning, "a pod that brings legacy iptables"));

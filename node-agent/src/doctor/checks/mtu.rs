@@ -22,10 +22,7 @@ fn overhead(link: &Link) -> Option<u32> {
 
 pub fn fit(case: &Case<'_>, outcome: &mut Outcome) {
     let node = case.node;
-    let uplink = node
-        .uplinks()
-        .next()
-        .and_then(|uplink| node.links.get(&uplink.link));
+    let uplink = node.uplink();
     let mut narrowest = None;
     for (link, overhead) in case
         .own_links()

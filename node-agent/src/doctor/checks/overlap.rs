@@ -73,6 +73,7 @@ pub fn ranges(case: &Case<'_>, outcome: &mut Outcome) {
     });
     let tables: HashSet<_> = first.map(|rule| rule.table).chain([MAIN_TABLE]).collect();
 
+    let has_own_bird = node.has_own_bird();
     let mut by_link: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for address in node
         .addresses
@@ -114,8 +115,8 @@ pub fn ranges(case: &Case<'_>, outcome: &mut Outcome) {
         {
             continue;
         }
-        let Some((kind, range)) =
-            hit(&cidrs, route.destination).filter(|(kind, _)| !case.expects(route, kind))
+        let Some((kind, range)) = hit(&cidrs, route.destination)
+            .filter(|(kind, _)| !case.expects(route, kind, has_own_bird))
         else {
             continue;
         };
@@ -167,11 +168,11 @@ pub fn ranges(case: &Case<'_>, outcome: &mut Outcome) {
 
 impl Case<'_> {
     /// Whether the live primary works with routes like this one, though it does not mark them.
-    fn expects(&self, route: &Route, kind: &str) -> bool {
+    fn expects(&self, route: &Route, kind: &str, has_own_bird: bool) -> bool {
         match self.cni {
             // A plain bridge relies on an administrator's routes to the other nodes.
             Some(Cni::Bridge | Cni::Cilium) => {
-                kind == "pod" && (route.protocol != BIRD_ROUTE || self.node.has_own_bird())
+                kind == "pod" && (route.protocol != BIRD_ROUTE || has_own_bird)
             }
             // Calico advertises the service range from such a route.
             Some(Cni::Calico) => route.protocol == BIRD_ROUTE && route.kind == RouteKind::BlackHole,

@@ -20,15 +20,16 @@ pub fn fault(case: &Case<'_>, pod: &Pod) -> Option<Finding> {
         let gone = pod
             .host_links
             .iter()
-            .find(|name| node.link_named(name).is_none())?;
-        return found(
-            Code::PodVethGone,
-            format!("its namespace exists, but its host link {gone} does not"),
-            "delete the pod".to_owned(),
-        );
+            .find(|name| node.link_named(name).is_none());
+        let evidence = match gone {
+            Some(gone) => format!("its namespace exists, but its host link {gone} does not"),
+            None if pod.is_cut_off => "its namespace has lost its link or its address".to_owned(),
+            None => return None,
+        };
+        return found(Code::PodVethGone, evidence, "delete the pod".to_owned());
     };
     // Any other namespace is none of the cluster's business.
-    if pod.id.is_none() && !case.own_links().any(|own| own.index == link.index) {
+    if !case.is_own(pod) {
         return None;
     }
     let name = word(&link.name);
@@ -57,11 +58,9 @@ pub fn fault(case: &Case<'_>, pod: &Pod) -> Option<Finding> {
         .map(|&address| (address, node.route_to(address)))
         .find(|(_, route)| route.is_none_or(|route| route.link != Some(expected)))?;
     // Another finding names the route or link that took its traffic.
-    let is_taken = route.is_some_and(|route| {
-        case.others
-            .iter()
-            .any(|other| other.links_removed().any(|link| route.link == Some(link)))
-    });
+    let is_taken = route
+        .and_then(|route| route.link)
+        .is_some_and(|link| case.is_others(link));
     if is_bridged && (is_taken || case.snapshot.pending.is_some()) {
         return None;
     }

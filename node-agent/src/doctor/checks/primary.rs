@@ -50,10 +50,7 @@ pub fn readiness(case: &Case<'_>, outcome: &mut Outcome) {
             .links
             .values()
             .any(|link| link.name.starts_with("flannel"));
-    let uplink = node
-        .uplinks()
-        .next()
-        .and_then(|uplink| node.links.get(&uplink.link));
+    let uplink = node.uplink();
     if is_flannel
         && snapshot.pending.is_none()
         && !has_way_out

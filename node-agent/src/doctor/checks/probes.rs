@@ -45,20 +45,21 @@ struct End {
 fn ends<'c>(case: &'c Case<'_>) -> impl Iterator<Item = End> + 'c {
     let node = case.node;
     [true, false].into_iter().filter_map(move |v4| {
-        let own = |pod: &&crate::leftovers::Pod| {
-            pod.id.is_some() || case.own_links().any(|link| Some(link.index) == pod.link)
-        };
-        let real = node.pods.iter().filter(own).find_map(|pod| {
-            let address = *pod
-                .addresses
-                .iter()
-                .find(|address| address.is_ipv4() == v4)?;
-            let link = node.links.get(&pod.link?)?;
-            Some(End {
-                address,
-                link: Some(node.link_name(link.controller.unwrap_or(link.index))),
-            })
-        });
+        let real = node
+            .pods
+            .iter()
+            .filter(|pod| case.is_own(pod))
+            .find_map(|pod| {
+                let address = *pod
+                    .addresses
+                    .iter()
+                    .find(|address| address.is_ipv4() == v4)?;
+                let link = node.links.get(&pod.link?)?;
+                Some(End {
+                    address,
+                    link: Some(node.link_name(link.controller.unwrap_or(link.index))),
+                })
+            });
         real.or_else(|| {
             let leased = node
                 .lease
@@ -115,11 +116,7 @@ pub fn all(case: &Case<'_>) -> Vec<Probe> {
             .find(same_family)
             .map(|route| (route, "other nodes' pods".to_owned()));
         let liqo = case.liqo_links().filter_map(|link| {
-            let route = node
-                .routes
-                .iter()
-                .filter(same_family)
-                .find(|route| route.link == Some(link.index))?;
+            let route = node.routes_over(link.index).find(same_family)?;
             Some((
                 route,
                 format!("Liqo's {} over {}", route.destination, link.name),

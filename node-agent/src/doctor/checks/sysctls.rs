@@ -1,9 +1,9 @@
 //! The kernel's settings.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 
 use berth_dataplane::finding::Severity::{Error, Warning};
-use berth_dataplane::netlink::{Link, MAIN_TABLE, Route};
+use berth_dataplane::netlink::{Link, MAIN_TABLE};
 
 use super::{Case, Code, Outcome, word};
 use crate::doctor::snapshot::link_setting;
@@ -99,27 +99,13 @@ pub fn reverse_path(case: &Case<'_>, outcome: &mut Outcome) {
         |link: &Link| snapshot.link_setting(&link.name, "rp_filter").max(all) == Some(STRICT);
     let mut dropping = BTreeMap::new();
 
-    let mut preferred: HashMap<_, &Route> = HashMap::new();
-    let main = || {
-        node.routes
-            .iter()
-            .filter(|route| route.table == MAIN_TABLE && route.destination.is_ipv4())
-    };
-    for route in main() {
-        let best = preferred.entry(route.destination).or_insert(route);
-        if route.priority < best.priority {
-            *best = route;
-        }
-    }
+    let main = (node.routes.iter())
+        .filter(|route| route.table == MAIN_TABLE && route.destination.is_ipv4());
     let has_host_ports = node.pods.iter().any(|pod| !pod.mappings.is_empty());
-    let is_dead = |link: &Link| {
-        case.others
-            .iter()
-            .any(|other| other.links_removed().any(|dead| dead == link.index))
-    };
-    for route in main().filter(|route| !route.is_default() || has_host_ports) {
-        let best = preferred
-            .get(&route.destination)
+    let is_dead = |link: &Link| case.is_others(link.index);
+    for route in main.filter(|route| !route.is_default() || has_host_ports) {
+        let best = node
+            .preferred_route(route.destination)
             .filter(|best| best.link != route.link);
         let (Some(best), Some(link)) = (best, node.link_of(route)) else {
             continue;
@@ -134,7 +120,8 @@ pub fn reverse_path(case: &Case<'_>, outcome: &mut Outcome) {
                         .any(|own| source.contains(own.ip()))
                 })
         };
-        if is_strict(link)
+        if !dropping.contains_key(&link.name)
+            && is_strict(link)
             && !is_dead(link)
             && !node.link_of(best).is_some_and(is_dead)
             && !by_source()
@@ -144,7 +131,7 @@ pub fn reverse_path(case: &Case<'_>, outcome: &mut Outcome) {
                 route.destination,
                 node.describe_route(best)
             );
-            dropping.entry(&link.name).or_insert(evidence);
+            dropping.insert(&link.name, evidence);
         }
     }
     for link in case
@@ -152,9 +139,8 @@ pub fn reverse_path(case: &Case<'_>, outcome: &mut Outcome) {
         .filter(|link| is_strict(link) && !is_dead(link))
     {
         if !node
-            .routes
-            .iter()
-            .any(|route| route.link == Some(link.index) && route.gateway.is_some())
+            .routes_over(link.index)
+            .any(|route| route.gateway.is_some())
         {
             dropping.insert(
                 &link.name,
@@ -167,9 +153,8 @@ pub fn reverse_path(case: &Case<'_>, outcome: &mut Outcome) {
             link.name.starts_with("lxc")
                 && is_strict(link)
                 && !node
-                    .routes
-                    .iter()
-                    .any(|route| route.link == Some(link.index) && route.destination.is_ipv4())
+                    .routes_over(link.index)
+                    .any(|route| route.destination.is_ipv4())
         };
         let first = node.links.values().find(unrouted);
         dropping.extend(first.map(|link| (&link.name, "Cilium routes its pods over cilium_host, so what they send on their own links is dropped".to_owned())));

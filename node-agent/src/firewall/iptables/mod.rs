@@ -5,7 +5,7 @@ pub mod parse;
 use std::fmt::Write;
 use std::{fs, io};
 
-use super::{Accept, Backend, Edit, Error, Family, Table, TableId, tool};
+use super::{Accept, Backend, Edit, Error, Family, Table, TableId, tables, tool};
 
 /// The tables that iptables has, in either backend.
 pub const TABLES: [&str; 5] = ["raw", "mangle", "nat", "filter", "security"];
@@ -51,6 +51,10 @@ pub fn read_chain(id: &TableId, chain: &str) -> Result<Table, Error> {
         Err(Error::Tool(tool::Error::Failed { cause, .. }))
             if cause.contains("No chain/target/match by that name") =>
         {
+            Ok(parse::table(id, ""))
+        }
+        // Before 1.8.11, iptables-nft calls a chain that does not exist "incompatible".
+        Err(_) if id.backend == Backend::IptablesNft && !tables::has_rules(id, chain)? => {
             Ok(parse::table(id, ""))
         }
         listed => Ok(parse::table(id, &listed?)),

@@ -14,14 +14,13 @@ use tokio::sync::watch;
 
 use self::parse::{candidate, endpoints, member, peers, ranges};
 use crate::config::{Config, Fabric};
-use crate::kube::client::{Failure, Retry, server_addresses};
+use crate::kube::client::{Failure, NOT_FOUND, Retry, server_addresses};
 use crate::kube::inputs::{Known, Request};
 use crate::kube::objects::{CALICO_POOLS, RangeKind, SERVICE_RANGES};
 use crate::kube::watch::follow;
 use crate::reconcile::PodTarget;
 use crate::reconcile::fabric::{Gateway, Input, Peer, Range};
 
-const NOT_FOUND: u16 = 404;
 /// The two ways to learn the API server's addresses, as keys among the remembered ranges.
 const SERVER_URL: &str = "URL";
 const SERVER_ENDPOINTS: &str = "EndpointSlice";

@@ -16,7 +16,7 @@ use serde_json::{Map, json};
 use tokio::sync::watch;
 
 use self::lists::{Listed, Lists};
-use super::client::{Failure, Retry, ask};
+use super::client::{CONFLICT, Failure, Retry, ask};
 use super::inputs::{Known, Request};
 use super::watch::follow;
 use crate::reconcile::liqo::Correction;
@@ -24,7 +24,6 @@ use crate::runner::Channels;
 
 const ACTIVE_GATEWAYS: &str = "networking.liqo.io/component=gateway,networking.liqo.io/active=true";
 const NODE_LABEL: &str = "networking.liqo.io/internal-node-name";
-const CONFLICT: u16 = 409;
 
 /// Asks nothing of the API server while `liqo.enabled` is off.
 pub async fn run(client: Client, node: String, channels: Channels, known: watch::Sender<Known>) {

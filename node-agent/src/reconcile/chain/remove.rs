@@ -22,6 +22,7 @@ use super::binary::{self, Binary};
 use super::retry::Retry;
 use super::{ROUNDS, apply};
 use crate::host::folders::Folders;
+use crate::output::abridge;
 use crate::reconcile::{Pass, pods};
 use crate::runner::InstanceLock;
 use crate::status::Event;
@@ -174,14 +175,11 @@ fn awaited_by_pods(folders: &Folders) -> Option<Finding> {
         .filter(|pod| pod.deleted_with_own_chain && pod.berth().is_some());
     let mut names: Vec<String> = needing
         .map(|cached| match &cached.pod {
-            Some(pod) => format!("{}/{}", pod.namespace, pod.name),
+            Some(pod) => pod.to_string(),
             None => cached.container_id.clone(),
         })
         .collect();
-    if let more @ 1.. = names.len().saturating_sub(MAX_PODS_NAMED) {
-        names.truncate(MAX_PODS_NAMED);
-        names.push(format!("and {more} more"));
-    }
+    abridge(&mut names, MAX_PODS_NAMED);
     (!names.is_empty()).then(|| {
         let evidence = format!(
             "CRI-O and Multus delete a pod with the chain that started it, so the binary stays \

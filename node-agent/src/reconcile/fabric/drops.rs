@@ -5,14 +5,14 @@ use ipnetwork::IpNetwork;
 
 use super::ids::{Ids, NODE, PORT};
 use super::intent::Intent;
-use crate::firewall::{Backend, Hook, Packet, Place, Ruleset, TableId};
+use crate::firewall::{Backend, Hook, Packet, Place, TableId, Tracer};
 
 pub const OBSTACLE: &str = "fabric-firewall";
 pub const FIREWALLD: &str = "firewalld";
 
 /// A rule that is no catch-all, and yet drops whatever a network opens to the pods, or they to it.
 pub fn forward_drop(
-    ruleset: &Ruleset,
+    tracer: &Tracer<'_>,
     name: &str,
     intent: &Intent,
     prefixes: &[IpNetwork],
@@ -31,7 +31,7 @@ pub fn forward_drop(
             ..Packet::tcp(pods.ip(), 0)
         });
         let mut packets = inbound.into_iter().chain([outbound]);
-        packets.find_map(|packet| ruleset.certain_drop(Hook::Forward, &packet))
+        packets.find_map(|packet| tracer.certain_drop(Hook::Forward, &packet))
     })?;
     let evidence = format!("this node drops connections between its pods and the fabric: {place}");
     Some(obstacle(format!("fabric {name}"), evidence))
@@ -56,7 +56,7 @@ fn obstacle(object: String, evidence: String) -> Finding {
 }
 
 /// What the node itself accepts is its administrator's to decide.
-pub fn input_drop(ruleset: &Ruleset, name: &str, intent: &Intent) -> Option<Finding> {
+pub fn input_drop(tracer: &Tracer<'_>, name: &str, intent: &Intent) -> Option<Finding> {
     let (gateway, end) = (intent.gateway.as_ref()?, intent.end.as_ref()?);
     let packet = Packet {
         source: Some(gateway.address),
@@ -64,7 +64,7 @@ pub fn input_drop(ruleset: &Ruleset, name: &str, intent: &Intent) -> Option<Find
         protocol: "udp".to_owned(),
         ..Packet::tcp(end.endpoint.source, PORT)
     };
-    let place = ruleset.certain_drop(Hook::Input, &packet)?;
+    let place = tracer.certain_drop(Hook::Input, &packet)?;
     let TableId {
         backend,
         family,
@@ -92,7 +92,7 @@ pub fn input_drop(ruleset: &Ruleset, name: &str, intent: &Intent) -> Option<Find
     ))
 }
 
-pub fn firewalld(ruleset: &Ruleset, name: &str, intent: &Intent) -> Option<Finding> {
+pub fn firewalld(tracer: &Tracer<'_>, name: &str, intent: &Intent) -> Option<Finding> {
     let link = Ids::of(name).link(NODE);
     let place = intent.cidrs.iter().find_map(|cidr| {
         // The pod's address is not known here, and a zone goes by the source alone.
@@ -102,7 +102,7 @@ pub fn firewalld(ruleset: &Ruleset, name: &str, intent: &Intent) -> Option<Findi
             out_link: Some(String::new()),
             ..Packet::tcp(cidr.ip(), 0)
         };
-        ruleset.certain_drop(Hook::Forward, &packet)
+        tracer.certain_drop(Hook::Forward, &packet)
     })?;
     Some(Finding::new(
         "fabric-firewalld",

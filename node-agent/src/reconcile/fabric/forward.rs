@@ -15,7 +15,8 @@ use super::gaps::{self, COMMENT, Gap};
 use super::intent::Intent;
 use crate::config::Mode;
 use crate::firewall::{
-    self, Action, Backend, Chain, Edit, Hook, IPTABLES_TABLES, Rule, Ruleset, TableId, Unknown,
+    self, Action, Backend, Chain, Edit, Hook, IPTABLES_TABLES, Rule, Ruleset, TableId, Tracer,
+    Unknown,
 };
 use crate::host::tool;
 use crate::reconcile::Pass;
@@ -123,24 +124,22 @@ pub fn converge(decided: &Decided, mode: Mode) -> Vec<Finding> {
         }
     });
     let mut findings: Vec<_> = unknown.chain(undone).collect();
+    let all = Tracer::new(&ruleset.tables);
     findings.extend(
         fabrics
             .iter()
-            .filter_map(|(name, intent)| input_drop(&ruleset, name, intent)),
+            .filter_map(|(name, intent)| input_drop(&all, name, intent)),
     );
     let explained: Vec<_> = (plan.edits.iter().map(|(table, _)| table))
         .chain(plan.refusals.iter().map(|(table, _)| table))
         .collect();
-    ruleset
+    let unexplained = ruleset
         .tables
-        .retain(|table| !explained.contains(&&table.id));
-    let part = |tables| Ruleset {
-        tables,
-        unknown: Vec::new(),
-    };
-    let tables = ruleset.tables.into_iter();
-    let (zones, others) = tables.partition(|table| table.id.name == FIREWALLD);
-    let (zones, others) = (part(zones), part(others));
+        .iter()
+        .filter(|table| !explained.contains(&&table.id));
+    let (zones, others): (Vec<_>, Vec<_>) =
+        unexplained.partition(|table| table.id.name == FIREWALLD);
+    let (zones, others) = (Tracer::new(zones), Tracer::new(others));
     for (name, intent) in fabrics {
         findings.extend(firewalld(&zones, name, intent));
         findings.extend(forward_drop(&others, name, intent, &decided.prefixes));

@@ -110,11 +110,15 @@ fn is_opened(rules: &[Rule]) -> bool {
 
 /// Whether `rules`, or a chain that they enter, can drop a packet other than by a catch-all.
 fn judges(table: &Table, rules: &[Rule]) -> bool {
+    let chains = table.chains_by_name();
     let (mut pending, mut seen) = (vec![(rules, true)], HashSet::new());
     while let Some((rules, takes_all)) = pending.pop() {
         for rule in rules {
             let takes_all = takes_all && is_catch_all(rule);
-            match (&rule.action, target(table, rule)) {
+            match (
+                &rule.action,
+                rule.target().and_then(|name| chains.get(name).copied()),
+            ) {
                 (Action::Drop, _) if !takes_all => return true,
                 (Action::Other, _) | (Action::Jump(_) | Action::Goto(_), None) => return true,
                 (_, Some(next)) if seen.insert((&next.name, takes_all)) => {

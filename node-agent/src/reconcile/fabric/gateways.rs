@@ -168,12 +168,7 @@ fn find(
         let pod = record.pod.as_ref();
         pod.is_none_or(|pod| pod.namespace == gateway.namespace && pod.name == gateway.name)
     };
-    let unrecorded = Sandbox {
-        netns: None,
-        ifname: "eth0".to_owned(),
-        addresses: vec![gateway.address.into()],
-        host_links: Vec::new(),
-    };
+    let unrecorded = Sandbox::at(gateway.address);
     let sandbox = match records.iter().filter(holds).find(is_it) {
         Some(record) => &record.sandbox,
         // After a reboot the API server names the gateway's old address, which another pod may have.

@@ -1,7 +1,6 @@
 //! The tunnels' far ends, inside the gateway pods of this node.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
 
 use berth_dataplane::netlink::{self, RouteSocket};
 use berth_dataplane::sandbox::{Census, Sandbox};
@@ -9,9 +8,6 @@ use berth_dataplane::sandbox::{Census, Sandbox};
 use super::ends::{self, Wanted};
 use super::objects::{Gateway, Objects, Peering};
 use super::report::{Problem, UNSEEN};
-
-/// Runtimes give every pod's first link this name.
-const POD_LINK: &str = "eth0";
 
 /// Only reads. On a node without a gateway it makes no kernel call.
 pub fn inspect(objects: &Objects, routes: &mut RouteSocket) -> netlink::Result<Vec<Problem>> {
@@ -25,12 +21,7 @@ pub fn inspect(objects: &Objects, routes: &mut RouteSocket) -> netlink::Result<V
     }
     let (census, mut problems) = (Census::take(routes)?, Vec::new());
     for (peering, gateway) in hosted {
-        let sandbox = Sandbox {
-            netns: None,
-            ifname: POD_LINK.to_owned(),
-            addresses: vec![IpAddr::from(gateway.address).into()],
-            host_links: Vec::new(),
-        };
+        let sandbox = Sandbox::at(gateway.address.into());
         match census.enter(routes, &sandbox) {
             Ok(mut inside) => problems.extend(compare(peering, gateway, &mut inside.socket)?),
             Err(error) => problems.push(UNSEEN.at(

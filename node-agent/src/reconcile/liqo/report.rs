@@ -7,6 +7,7 @@ use berth_dataplane::finding::{Finding, Severity};
 
 use super::ends::Fault;
 use super::objects::{Gateway, InternalFabric};
+use crate::output::abridge;
 use crate::reconcile::Pass;
 use crate::status::Event;
 
@@ -84,10 +85,7 @@ impl Problem {
         fault: Fault,
         mut links: Vec<String>,
     ) -> Self {
-        if let more @ 1.. = links.len().saturating_sub(MAX_NAMED) {
-            links.truncate(MAX_NAMED);
-            links.push(format!("and {more} more"));
-        }
+        abridge(&mut links, MAX_NAMED);
         Kind::of(fault).at(
             format!("gateway {gateway}"),
             links.join("; "),

@@ -35,7 +35,7 @@ use super::{Cause, Pass, Patience, Reconciler};
 use crate::config::Mode;
 use crate::firewall::portmap::{self, Container};
 use crate::host::folders::Folders;
-use crate::status::{Event, PodRef};
+use crate::status::Event;
 
 /// For what raises no event.
 const PATROL: Duration = Duration::from_secs(10);
@@ -394,10 +394,5 @@ fn has_changed(veth: &Link, pass: &Pass<'_>) -> bool {
 
 /// An event on the record's pod.
 fn event(reason: &'static str, record: &Record, what: impl Display) -> Event {
-    let pod = record.pod.clone().map(|pod| PodRef {
-        namespace: pod.namespace,
-        name: pod.name,
-        uid: pod.uid,
-    });
-    Event::normal(reason, format!("{record}: {what}")).on_pod(pod)
+    Event::normal(reason, format!("{record}: {what}")).on_pod(record.pod.clone())
 }

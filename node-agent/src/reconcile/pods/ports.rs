@@ -134,7 +134,7 @@ fn listing(roster: &Roster, plan: &Plan) -> Vec<status::Port> {
                 host_ip: port.address,
                 host_port: port.number,
                 pod: match &record.pod {
-                    Some(pod) => format!("{}/{}", pod.namespace, pod.name),
+                    Some(pod) => pod.to_string(),
                     None => record.container.clone(),
                 },
                 pod_ip: winner.target.ip(),

@@ -25,7 +25,11 @@ fn routes_in_the_pod_range_stay_unless_all_speaks_for_the_old_cni() {
             "- --cluster-cidr=10.244.0.0/16",
         );
         let before = inventory(&node);
-        run(&["reset", "--cni", "calico", "--yes"]).text();
+        let undecided = run(&["reset", "--cni", "calico", "--yes"]);
+        assert!(
+            !undecided.success() && undecided.stdout.contains("may be calico's"),
+            "{undecided}"
+        );
         reset("kindnet", &["--yes"]).ok();
         let _bird = daemon("/usr/sbin/bird -f");
         files::write("/var/lib/calico/nodename", "node");
@@ -145,5 +149,21 @@ fn a_multus_config_that_still_embeds_the_old_cni() {
             &json!({"cniVersion": "0.3.1", "name": "multus", "type": "multus", "delegates": [calico]}),
         );
         expect_only("leftover-config-first", "new pods get calico").remedy();
+    });
+}
+
+#[test]
+fn routes_that_wait_for_a_range_are_no_success() {
+    isolated(|| {
+        let node = Healthy::boot(Kind::Flannel);
+        node.ip(&format!("link add vxlan.calico type vxlan id 4096 dstport 4789; route add 192.168.7.0/26 via {PEER} proto bird"));
+        let words = ["reset", "--cni", "calico", "--yes"];
+        let outcome = run(&words);
+        assert!(
+            !outcome.success() && outcome.stdout.contains("192.168.7.0/26"),
+            "{outcome}"
+        );
+        run(&[&words[..], &["--pod-cidr", "192.168.0.0/16"]].concat()).text();
+        assert_eq!(node.route_to("192.168.7.1")["dst"], "default");
     });
 }

@@ -17,6 +17,9 @@ fn a_veth_that_is_down_unrouted_or_gone() {
         node.ip(&format!("route del {address}"));
         expect_only("pod-route-missing", "blackhole").remedy();
         node.client.expect(&node.web, NODE, 8080);
+        node.web.ip("addr flush dev eth0");
+        assert!(codes(&doctor()).contains(&"pod-veth-gone"));
+
         node.ip(&format!("link del {veth}"));
         expect_only("pod-veth-gone", veth);
         node.web.stop();
@@ -161,6 +164,32 @@ fn one_port_is_followed_from_the_wire_to_the_pod() {
         assert!(
             !unused.success() && unused.stdout.contains("no running pod"),
             "{unused}"
+        );
+    });
+}
+
+#[test]
+fn native_portmap_tries_a_host_ip_before_an_older_rule_for_every_address() {
+    isolated(|| {
+        let node = Healthy::boot(Kind::Flannel);
+        node.web.stop();
+        let [_any, named] = [("any", ""), ("named", NODE)].map(|(name, host_ip)| {
+            let pod =
+                Runtime::default().create(node.pod(name).ports([mapping("tcp", host_ip, 8080)]));
+            // The runtime's record, with the rules in the other backend.
+            pod.add().unwrap();
+            let chain = Runtime::default().chain().unwrap();
+            pod.calls("DEL", &chain)
+                .iter()
+                .for_each(|call| drop(call.ok()));
+            map_with_portmap(&pod, Backend::Nftables);
+            pod
+        });
+        node.client.expect(&named, NODE, 8080);
+        let report = doctor();
+        assert!(
+            !report["findings"].to_string().contains("hostport-"),
+            "{report:#}"
         );
     });
 }

@@ -1,6 +1,6 @@
 //! Paths that break, and faults that operators have reported.
 
-use berth_tests::{NODE, PEER, ROUTER, Step, Wiring, isolated, settles, steadily};
+use berth_tests::{NODE, Node, PEER, ROUTER, Step, Wiring, isolated, settles, steadily};
 use nix::sys::signal::Signal;
 
 use super::*;
@@ -207,5 +207,28 @@ fn a_change_whose_event_was_lost_is_found() {
         flannel.take(Step::Routes);
         eventually(|| proven(&agent, "gateway", TUNNEL, "flannel.1"));
         steadily(|| agent.answers("/readyz", 200));
+    });
+}
+
+#[test]
+fn an_api_server_that_is_down_is_logged_once_however_often_it_is_tried() {
+    isolated(|| {
+        let _node = Node::boot();
+        let kubeconfig = serde_json::json!({
+            "current-context": "a",
+            "clusters": [{"name": "a", "cluster": {"server": "http://127.0.0.1:6443"}}],
+            "contexts": [{"name": "a", "context": {"cluster": "a"}}],
+        });
+        files::write("/run/rig/kubeconfig", kubeconfig.to_string());
+        let mut command = agent::command(&["run", "--node-name", "n1"]);
+        let agent = Agent::start_with(command.env("KUBECONFIG", "/run/rig/kubeconfig"));
+        settles(|| {
+            let log = agent.log();
+            anyhow::ensure!(
+                log.matches("api-unreachable").count() == 1 && !log.contains("ERROR"),
+                "{log}"
+            );
+            Ok(())
+        });
     });
 }
