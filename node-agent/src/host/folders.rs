@@ -11,7 +11,7 @@ use crate::config::Flags;
 const STANDARD_CONF: &str = "/etc/cni/net.d";
 const STANDARD_BIN: &str = "/opt/cni/bin";
 /// Where DaemonSets mount the host's folders by custom.
-const CUSTOMARY_ROOT: &str = "/host";
+pub(super) const CUSTOMARY_ROOT: &str = "/host";
 
 /// One way to lay a node out.
 struct Layout {
@@ -109,7 +109,7 @@ impl Folders {
             bin: bins.next().unwrap_or_else(|| under(&root, STANDARD_BIN)),
             later_bins: bins.collect(),
             cache: flags.cni_cache_dir.clone(),
-            host_conf: Path::new("/").join(conf.strip_prefix(&root).unwrap_or(&conf)),
+            host_conf: on_host(&root, &conf),
             conf,
         };
         Ok((folders, unreadable))
@@ -127,6 +127,11 @@ pub fn is_executable(path: &Path) -> bool {
     fs::metadata(path).is_ok_and(|file| {
         file.is_file() && file.len() > 0 && file.permissions().mode() & 0o111 != 0
     })
+}
+
+/// The path that the host has for what the agent sees at `path`.
+pub(super) fn on_host(root: &Path, path: &Path) -> PathBuf {
+    Path::new("/").join(path.strip_prefix(root).unwrap_or(path))
 }
 
 pub(super) fn under(root: &Path, host_path: impl AsRef<Path>) -> PathBuf {
@@ -176,7 +181,7 @@ mod tests {
     }
 
     /// The config folder and the plugin folders of a host with these files, as host paths.
-    fn on_host(files: &[(&str, &str)]) -> anyhow::Result<String> {
+    fn found_with(files: &[(&str, &str)]) -> anyhow::Result<String> {
         let root = TempDir::new().unwrap();
         for (path, text) in files {
             let path = under(root.path(), path);
@@ -227,7 +232,7 @@ mod tests {
             ),
         ] {
             let files: Vec<_> = files.into_iter().map(|file| (file, "")).collect();
-            assert_eq!(on_host(&files).unwrap(), wanted, "{files:?}");
+            assert_eq!(found_with(&files).unwrap(), wanted, "{files:?}");
         }
     }
 
@@ -251,13 +256,13 @@ mod tests {
                 "/etc/containerd/conf.d/cni.toml",
                 "plugins.cri.cni.bin_dir = '/imported'",
             );
-            assert_eq!(on_host(&[(HOSTS, config), import]).unwrap(), wanted);
+            assert_eq!(found_with(&[(HOSTS, config), import]).unwrap(), wanted);
         }
     }
 
     #[test]
     fn a_broken_containerd_config_is_no_reason_to_guess() {
-        let error = on_host(&[(HOSTS, "[plugins")]).unwrap_err().to_string();
+        let error = found_with(&[(HOSTS, "[plugins")]).unwrap_err().to_string();
         assert!(
             error.contains(HOSTS) && error.contains("--cni-conf-dir"),
             "{error}"

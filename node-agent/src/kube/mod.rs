@@ -24,8 +24,8 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
 use crate::runner::Channels;
-pub use liqo::parse as liqo_objects;
 pub use client::{Access, Failure, ask, client, each};
+pub use liqo::parse as liqo_objects;
 
 /// How long the first pass waits to learn the mode label. After that it observes until it does.
 const FIRST_ANSWER: Duration = Duration::from_secs(3);

@@ -10,6 +10,7 @@ mod leftovers;
 mod output;
 mod pods;
 mod reset;
+mod scale;
 mod switch;
 
 use std::ops::Deref;

@@ -1,22 +1,20 @@
-//! The cluster's pod and service ranges, each with the place where it was found.
+//! Finding the ranges in the node's files and processes.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use berth_conflist::entry::PrimaryName;
 use berth_conflist::file;
 use berth_dataplane::primary::{Lease, SUBNET_ENV};
-use ipnetwork::IpNetwork;
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::files_in;
-use super::processes::{self, Process};
+use super::{CidrFlags, Cidrs, Ranges};
 use crate::config::yaml;
-use crate::output::printable;
+use crate::host::files_in;
+use crate::host::processes::{self, Process};
 
 const MANIFESTS: [&str; 2] = [
     "/etc/kubernetes/manifests",
@@ -25,100 +23,6 @@ const MANIFESTS: [&str; 2] = [
 const COMPONENTS: [&str; 3] = ["kube-controller-manager", "kube-apiserver", "kube-proxy"];
 const RANCHER_PODS: &str = "10.42.0.0/16";
 const RANCHER_SERVICES: &str = "10.43.0.0/16";
-
-#[derive(Clone, Debug, Default, clap::Args)]
-pub struct CidrFlags {
-    /// The cluster's pod range, in place of looking for it; repeat for several
-    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = parse)]
-    pub pod_cidr: Vec<IpNetwork>,
-    /// The cluster's service range, in place of looking for it; repeat for several
-    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = parse)]
-    pub service_cidr: Vec<IpNetwork>,
-}
-
-/// A range decides what `reset` removes, so a slip in typing one is refused.
-pub fn parse(text: &str) -> Result<IpNetwork, String> {
-    let network: IpNetwork = (text.trim().parse().ok().filter(|_| text.contains('/')))
-        .ok_or("expected a range such as 10.244.0.0/16")?;
-    if network.prefix() == 0 {
-        return Err("that is every address, not a cluster's range".to_owned());
-    }
-    if network.ip() != network.network() {
-        return Err(format!(
-            "it has host bits set; the range is {}/{}",
-            network.network(),
-            network.prefix()
-        ));
-    }
-    Ok(network)
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Range {
-    pub cidr: IpNetwork,
-    pub source: String,
-}
-
-/// The ranges of one kind. The first source of each is kept.
-#[derive(Clone, Debug, Default, Serialize)]
-#[serde(transparent)]
-pub struct Ranges {
-    pub found: Vec<Range>,
-    /// They were given, so nothing found is added.
-    #[serde(skip)]
-    pub given: bool,
-}
-
-impl Ranges {
-    fn given(cidrs: &[IpNetwork], flag: &str) -> Self {
-        let found = cidrs
-            .iter()
-            .map(|&cidr| Range {
-                cidr,
-                source: flag.to_owned(),
-            })
-            .collect();
-        Self {
-            found,
-            given: !cidrs.is_empty(),
-        }
-    }
-
-    /// Adds the ranges of a comma-separated list. What is not a range is left out, so no other text gets in.
-    pub fn add(&mut self, list: Option<&str>, source: &str) {
-        for cidr in list
-            .unwrap_or_default()
-            .split(',')
-            .filter_map(|text| parse(text).ok())
-        {
-            if !self.given && !self.found.iter().any(|range| range.cidr == cidr) {
-                self.found.push(Range {
-                    cidr,
-                    source: source.to_owned(),
-                });
-            }
-        }
-    }
-
-    /// The range that holds all of `network`.
-    pub fn covering(&self, network: IpNetwork) -> Option<&Range> {
-        self.found.iter().find(|range| covers(range.cidr, network))
-    }
-}
-
-pub fn overlap(one: IpNetwork, other: IpNetwork) -> bool {
-    covers(one, other) || covers(other, one)
-}
-
-pub fn covers(outer: IpNetwork, inner: IpNetwork) -> bool {
-    outer.contains(inner.ip()) && outer.prefix() <= inner.prefix()
-}
-
-#[derive(Clone, Debug, Default, Serialize)]
-pub struct Cidrs {
-    pub pods: Ranges,
-    pub services: Ranges,
-}
 
 impl Cidrs {
     /// What the flags give, or else what this node's files and processes say.
@@ -269,28 +173,6 @@ impl Cidrs {
     }
 }
 
-impl fmt::Display for Cidrs {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (label, ranges, flag) in [
-            ("Pods", &self.pods, "--pod-cidr"),
-            ("Services", &self.services, "--service-cidr"),
-        ] {
-            if ranges.found.is_empty() {
-                writeln!(f, "{label:9} not found; {flag} gives the range")?;
-            }
-            for range in &ranges.found {
-                writeln!(
-                    f,
-                    "{label:9} {}, from {}",
-                    range.cidr,
-                    printable(&range.source)
-                )?;
-            }
-        }
-        Ok(())
-    }
-}
-
 /// The fields of `T` in a YAML file, which may be absent. `None` if it cannot be understood.
 fn settings<T: Default + DeserializeOwned>(path: &Path) -> Option<T> {
     match file::read(path, file::MAX_CONFIG_MIB) {
@@ -350,31 +232,4 @@ fn rancher_setting(configs: &[Value], name: &str) -> Option<String> {
         items.extend(values.iter().filter_map(Value::as_str));
     }
     (!items.is_empty()).then(|| items.join(","))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_slip_in_a_range_is_refused() {
-        for text in [
-            "10.244.0.0",
-            "10.244.1.0/16",
-            "0.0.0.0/0",
-            "10.244.0.0/33",
-            "pods",
-            "",
-        ] {
-            assert!(parse(text).is_err(), "{text}");
-        }
-        assert_eq!(parse(" fd00::/48\r"), Ok("fd00::/48".parse().unwrap()));
-    }
-
-    #[test]
-    fn given_ranges_replace_found_ones() {
-        let mut ranges = Ranges::given(&["10.1.0.0/16".parse().unwrap()], "--pod-cidr");
-        ranges.add(Some("10.2.0.0/16"), "a file");
-        assert_eq!(ranges.found.len(), 1);
-    }
 }
