@@ -1,8 +1,6 @@
 //! What the kernel, its tools and the primaries' daemons say.
 
-use berth_agent::firewall::{
-    self, Backend, Family, Hook, Packet, Ruleset, Table, TableId, portmap,
-};
+use berth_agent::firewall::{self, Backend, Family, Hook, Packet, Table, TableId, Tracer, portmap};
 use berth_agent::host::processes::Process;
 use berth_agent::host::sockets;
 use berth_dataplane::http;
@@ -50,14 +48,11 @@ fn judge(table: Table) -> Option<()> {
         assert!(targets.all(|target| container.targets.contains(&target)));
     }
     let has_rules = table.rules().next().is_some();
-    let ruleset = Ruleset {
-        tables: vec![table],
-        unknown: Vec::new(),
-    };
+    let tracer = Tracer::new([&table]);
     let packet = Packet::tcp([192, 0, 2, 1].into(), 8080);
     for hook in [Hook::Prerouting, Hook::Forward] {
-        let is_certain = ruleset.certain_drop(hook, &packet).is_some();
-        assert!(!is_certain || ruleset.possible_drop(hook, &packet).is_some());
+        let is_certain = tracer.certain_drop(hook, &packet).is_some();
+        assert!(!is_certain || tracer.possible_drop(hook, &packet).is_some());
     }
     has_rules.then_some(())
 }
