@@ -13,6 +13,8 @@ use super::{
 
 /// The native backend's table, in the families `ip` and `ip6`.
 pub const TABLE: &str = "cni_hostport";
+/// Its chain that is tried first. Only some releases put the rules that name a hostIP there.
+pub const HOST_IP_CHAIN: &str = "hostip_hostports";
 /// The iptables chain from which each container's own is entered.
 const ENTRY_CHAIN: &str = "CNI-HOSTPORT-DNAT";
 /// Up to this many containers' chains are listed one by one, which spares reading kube-proxy's rules.

@@ -60,8 +60,9 @@ pub fn claims<'a>(case: &Case<'a>) -> BTreeMap<u16, Vec<Claim<'a>>> {
                 shown: format!("{table}, chain {}: {}", port.chain, port.rule),
                 removal,
             };
-            // The native backend tries every rule that names a hostIP before the others.
-            let is_late = table.backend == Backend::Nftables && port.host_ip.is_none();
+
+            let is_late =
+                table.backend == Backend::Nftables && port.chain != portmap::HOST_IP_CHAIN;
             rules.push((is_late, claim));
         }
     }

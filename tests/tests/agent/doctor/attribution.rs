@@ -22,7 +22,7 @@ fn routes_in_the_pod_range_stay_unless_all_speaks_for_the_old_cni() {
         ));
         files::write(
             "/etc/kubernetes/manifests/kube-controller-manager.yaml",
-            "- --cluster-cidr=10.244.0.0/16",
+            "spec: {containers: [{command: [--cluster-cidr=10.244.0.0/16]}]}",
         );
         let before = inventory(&node);
         let undecided = run(&["reset", "--cni", "calico", "--yes"]);

@@ -169,7 +169,7 @@ fn one_port_is_followed_from_the_wire_to_the_pod() {
 }
 
 #[test]
-fn native_portmap_tries_a_host_ip_before_an_older_rule_for_every_address() {
+fn native_portmaps_chain_for_host_ips_comes_before_an_older_rule() {
     isolated(|| {
         let node = Healthy::boot(Kind::Flannel);
         node.web.stop();
@@ -185,6 +185,11 @@ fn native_portmap_tries_a_host_ip_before_an_older_rule_for_every_address() {
             map_with_portmap(&pod, Backend::Nftables);
             pod
         });
+        let (target, id) = (named.address(), &named.id);
+        node.nft(&format!(
+            "flush chain ip cni_hostport hostip_hostports
+            add rule ip cni_hostport hostip_hostports ip daddr {NODE} tcp dport 8080 dnat to {target}:80 comment \"{id}\""
+        ));
         node.client.expect(&named, NODE, 8080);
         let report = doctor();
         assert!(
