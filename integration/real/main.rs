@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use berth_integration::scenario::coexistence::Coexistence;
 use berth_integration::scenario::{boot_race, fabric};
-use berth_integration::{Primary, Real, SLOW, recorder};
+use berth_integration::{Primary, Real, SLOW, recorder, vm};
 use berth_tests::{Kind, eventually_within, isolated_for};
 
 const LIMIT: Duration = Duration::from_secs(4 * 3600);
@@ -59,30 +59,28 @@ fn fabric_on_calico() {
 }
 
 macro_rules! modes {
-    ($($name:ident: $kind:ident, $rounds:literal $(, $ignore:meta)?;)*) => {$(
+    ($($name:ident: $kind:ident, $rounds:literal, $within:path;)*) => {$(
         mod $name {
             use super::*;
 
             #[test]
-            $(#[$ignore])?
             fn boot_races() {
-                isolated_for(LIMIT, || boot_race::compare(Box::new(Real::current(Kind::$kind)), $rounds));
+                $within(LIMIT, || boot_race::compare(Box::new(Real::current(Kind::$kind)), $rounds));
             }
 
             #[test]
-            $(#[$ignore])?
             fn coexistence() {
-                isolated_for(LIMIT, || coexists(Kind::$kind));
+                $within(LIMIT, || coexists(Kind::$kind));
             }
         }
     )*};
 }
 
 modes! {
-    flannel_vxlan: Flannel, 20;
-    flannel_host_gw: FlannelHostGw, 6;
-    calico_vxlan: CalicoVxlan, 20;
-    calico_ipip: CalicoIpip, 3, ignore = "needs a kernel with ipip";
-    calico_no_encap: CalicoNoEncap, 6;
-    canal: Canal, 6;
+    flannel_vxlan: Flannel, 20, isolated_for;
+    flannel_host_gw: FlannelHostGw, 6, isolated_for;
+    calico_vxlan: CalicoVxlan, 20, isolated_for;
+    calico_ipip: CalicoIpip, 1, vm::with_workers_inside;
+    calico_no_encap: CalicoNoEncap, 6, isolated_for;
+    canal: Canal, 6, isolated_for;
 }

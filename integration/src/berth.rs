@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use berth_tests::agent::{LISTEN, http_get};
 use berth_tests::isolate::BIN;
+use berth_tests::poll::stretched;
 use berth_tests::{Outcome, POD_PORT, files};
 use serde_json::{Value, json};
 
@@ -69,14 +70,17 @@ impl Berth<'_> {
     /// Requires that the node becomes ready.
     #[track_caller]
     pub fn wait(&self) {
-        self.command(&format!("wait --timeout {}s", SLOW.as_secs()))
+        self.command(&format!("wait --timeout {}s", stretched(SLOW).as_secs()))
             .text();
     }
 
     /// What a program that waits for [`TARGET`] is told to use as its source address.
     #[track_caller]
     pub fn wait_for_source(&self) -> String {
-        let words = format!("wait --target {TARGET} --timeout {}s", SLOW.as_secs());
+        let words = format!(
+            "wait --target {TARGET} --timeout {}s",
+            stretched(SLOW).as_secs()
+        );
         self.command(&words).text().trim().to_owned()
     }
 

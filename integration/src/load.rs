@@ -5,7 +5,7 @@ use std::thread::{self, sleep};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use berth_tests::poll::PATIENCE;
+use berth_tests::poll::{PATIENCE, stretched};
 use berth_tests::{Host, Proto, eventually};
 
 const PAUSE: Duration = Duration::from_millis(10);
@@ -68,7 +68,7 @@ impl Endpoint<'_> {
                 ensure!(answer.who == self.pod, "{} answered", answer.who);
             }
             rounds.fetch_add(1, Ordering::Relaxed);
-            sleep(PAUSE);
+            sleep(stretched(PAUSE));
         }
         Ok(())
     }

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use berth_tests::agent::http_get;
+use berth_tests::poll::stretched;
 use berth_tests::{Kind, files};
 use nix::ifaddrs::getifaddrs;
 use nix::net::if_::InterfaceFlags;
@@ -134,7 +135,7 @@ impl Watcher<'_> {
                 };
             }
             after = began;
-            sleep(PAUSE);
+            sleep(stretched(PAUSE));
         }
     }
 

@@ -9,12 +9,15 @@ use std::time::Duration;
 use std::{env, thread};
 
 use berth_tests::isolate::repository;
-use berth_tests::{ROUTER, Running};
+use berth_tests::poll::{SLOWDOWN, setting};
+use berth_tests::{ROUTER, Running, isolated_for};
 
+use crate::SLOW;
+use crate::kubernetes::ControlPlane;
 use crate::machine::Lan;
 
 const TAP: &str = "BERTH_VM_TAP";
-const GUEST: &str = "192.0.2.253";
+pub(crate) const GUEST: &str = "192.0.2.253";
 /// Keeps the namespace that has the VM's network device open, for the isolated test.
 const HOLD_NAMESPACE: &str = r#"exec 9</proc/self/ns/net; exec "$@""#;
 
@@ -23,14 +26,33 @@ pub fn is_guest() -> bool {
     env::var_os(TAP).is_some()
 }
 
+/// As [`isolated_for`], for a case whose [`Kubernetes`](crate::Kubernetes) workers need the VM's
+/// kernel. The control plane stays outside, since it would starve them of emulated processors.
+pub fn with_workers_inside(limit: Duration, body: impl FnOnce()) {
+    isolated_for(limit + SLOW, || {
+        if is_guest() {
+            return body();
+        }
+        let lan = Lan::create();
+        let api = ControlPlane::start(&[]);
+        let slowdown = (SLOWDOWN, setting(SLOWDOWN, 10).to_string());
+        lan.run_guest_with(limit, &[api.hand_over(), slowdown]);
+    });
+}
+
 impl Lan {
     /// Runs the calling test again in the VM, whose only cable leads to this network.
     pub fn run_guest(&self, limit: Duration) {
+        self.run_guest_with(limit, &[]);
+    }
+
+    fn run_guest_with(&self, limit: Duration, variables: &[(&str, String)]) {
         self.ip("tuntap add to-vm mode tap; link set to-vm master lan up");
         let thread = thread::current();
         let name = thread.name().expect("a test's thread bears its name");
         let mut command = Command::new(repository().join("scripts/vm"));
         command
+            .envs(variables.iter().cloned())
             .env(TAP, "to-vm")
             .env("BERTH_VM_TIMEOUT", limit.as_secs().to_string())
             .args(["bash", "-c", HOLD_NAMESPACE, "guest"])

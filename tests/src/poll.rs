@@ -1,6 +1,8 @@
 //! Waiting for things. The limits tell right from wrong on a busy machine; they measure nothing.
 
+use std::env;
 use std::panic::resume_unwind;
+use std::sync::LazyLock;
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
@@ -12,6 +14,24 @@ pub const PATIENCE: Duration = Duration::from_secs(30);
 pub const STEADY: Duration = Duration::from_millis(700);
 const PAUSE: Duration = Duration::from_millis(40);
 
+/// The variable that holds the factor of [`stretched`].
+pub const SLOWDOWN: &str = "BERTH_SLOWDOWN";
+
+/// A limit, or the pause between two looks, made longer where the processor is emulated.
+pub fn stretched(time: Duration) -> Duration {
+    static FACTOR: LazyLock<u32> = LazyLock::new(|| setting(SLOWDOWN, 1));
+    time * *FACTOR
+}
+
+/// The number in the environment variable `name`, if that is set.
+pub fn setting<T: std::str::FromStr>(name: &str, default: T) -> T {
+    let parse = |text: String| {
+        text.parse()
+            .unwrap_or_else(|_| panic!("{name} is not a number"))
+    };
+    env::var(name).map_or(default, parse)
+}
+
 /// Retries `check` until it passes, and returns its value.
 #[track_caller]
 pub fn eventually<T>(check: impl FnMut() -> Result<T>) -> T {
@@ -20,12 +40,13 @@ pub fn eventually<T>(check: impl FnMut() -> Result<T>) -> T {
 
 #[track_caller]
 pub fn eventually_within<T>(limit: Duration, mut check: impl FnMut() -> Result<T>) -> T {
+    let limit = stretched(limit);
     let deadline = Instant::now() + limit;
     loop {
         match check() {
             Ok(value) => return value,
             Err(error) if Instant::now() > deadline => panic!("after {limit:?}: {error:#}"),
-            Err(_) => sleep(PAUSE),
+            Err(_) => sleep(stretched(PAUSE)),
         }
     }
 }

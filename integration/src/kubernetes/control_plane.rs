@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 use std::sync::{Mutex, PoisonError};
-use std::thread;
+use std::{env, thread};
 
 use anyhow::{Result, ensure};
 use berth_tests::agent::{http, http_get};
@@ -20,8 +20,10 @@ use crate::machine::root::uuid;
 /// The API server makes its own certificate here, and signs service accounts with the same key.
 const CERTIFICATES: &str = "/run/rig/shared/pki";
 const STATE: &str = "/run/rig/control-plane";
-/// `kubectl proxy`, which makes polling cheap.
-const PROXY: &str = "127.0.0.1:8001";
+/// Of `kubectl proxy`, which makes polling cheap.
+const PROXY_PORT: u16 = 8001;
+/// Carries the administrator's kubeconfig into the VM.
+const HANDED_OVER: &str = "BERTH_VM_KUBECONFIG";
 const API_SERVER: &str = "kube-apiserver";
 
 pub struct ControlPlane {
@@ -73,9 +75,28 @@ impl ControlPlane {
             ),
         );
         eventually_within(SLOW, || Ok(Path::new(&key).metadata()?));
-        plane.spawn("kubectl", "proxy");
+        plane.spawn(
+            "kubectl",
+            &format!("proxy --address={ROUTER} --port={PROXY_PORT} --accept-hosts={ROUTER}"),
+        );
         eventually_within(SLOW, || plane.fetch("/readyz"));
         plane
+    }
+
+    /// The environment variable with which [`ControlPlane::join`] finds it.
+    pub fn hand_over(&self) -> (&'static str, String) {
+        (HANDED_OVER, self.kubectl("config view --raw --flatten"))
+    }
+
+    /// In the VM: the one that runs outside.
+    pub fn join() -> Self {
+        files::write(
+            KUBECONFIG,
+            env::var(HANDED_OVER).expect("a control plane outside the VM"),
+        );
+        Self {
+            daemons: Mutex::default(),
+        }
     }
 
     /// A program with the administrator's kubeconfig: one of Kubernetes' by name, or any by path.
@@ -127,7 +148,7 @@ impl ControlPlane {
         } else {
             "application/json"
         };
-        let sent = http(PROXY, method, path, Some((kind, &body.to_string())));
+        let sent = http(&proxy(), method, path, Some((kind, &body.to_string())));
         let (code, answer) = sent.expect("asking the API server");
         assert!(
             (200..300).contains(&code),
@@ -166,7 +187,7 @@ impl ControlPlane {
     }
 
     fn fetch(&self, path: &str) -> Result<String> {
-        let (code, body) = http_get(PROXY, path)?;
+        let (code, body) = http_get(&proxy(), path)?;
         ensure!(code == 200, "{path} gave {code}: {body}");
         Ok(body)
     }
@@ -192,6 +213,10 @@ impl Drop for ControlPlane {
             }
         }
     }
+}
+
+fn proxy() -> String {
+    format!("{ROUTER}:{PROXY_PORT}")
 }
 
 /// Every component is the administrator; pods get service accounts, under RBAC.

@@ -13,6 +13,7 @@ use crate::SLOW;
 use crate::containerd::Release;
 use crate::machine::{Lan, cgroup};
 use crate::primary::{Primary, Replayed};
+use crate::vm;
 use crate::workload::{IMAGE, REPORTS, REPORTS_MOUNT, Workload};
 
 /// The administrator's; machines see it too.
@@ -45,8 +46,11 @@ impl Kubernetes {
     /// The same on any primary, with more flags for the API server.
     pub fn start_with(primary: Box<dyn Primary>, workers: u8, api_flags: &[String]) -> Self {
         cgroup::delegate().expect("preparing cgroups for kubelet");
-        let lan = Lan::create();
-        let api = ControlPlane::start(api_flags);
+        let (lan, api) = if vm::is_guest() {
+            (Lan::join(), ControlPlane::join())
+        } else {
+            (Lan::create(), ControlPlane::start(api_flags))
+        };
         primary.prepare(&api);
         let workers = in_parallel(0..workers, |index| {
             let worker = Worker {

@@ -2,7 +2,9 @@
 
 use std::ops::{Deref, DerefMut};
 use std::path::Path;
+use std::time::Duration;
 
+use berth_tests::poll::stretched;
 use berth_tests::primary::POD_CIDR;
 use berth_tests::{eventually_within, files};
 use serde_json::json;
@@ -13,6 +15,8 @@ use crate::containerd::{Containerd, Release};
 use crate::machine::Machine;
 
 const KUBELET_CONFIG: &str = "/etc/kubernetes/kubelet.json";
+
+const STATUS_PERIOD: Duration = Duration::from_secs(2);
 
 /// kube-proxy's mode.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,7 +79,8 @@ impl Worker {
             "authorization": {"mode": "AlwaysAllow"},
             "cgroupDriver": "cgroupfs", "failCgroupV1": false, "failSwapOn": false,
             "oomScoreAdj": 0, "resolvConf": "",
-            "nodeStatusUpdateFrequency": "2s", "nodeStatusReportFrequency": "5m",
+            "nodeStatusUpdateFrequency": format!("{}s", stretched(STATUS_PERIOD).as_secs()),
+            "nodeStatusReportFrequency": "5m",
             "localStorageCapacityIsolation": false, "imageGCHighThresholdPercent": 100,
             "evictionHard": {"memory.available": "10Mi"},
         });

@@ -23,6 +23,7 @@ use nix::sys::signal::Signal;
 
 use self::init::Init;
 use self::root::Root;
+use crate::vm;
 
 /// A folder that the caller writes and every machine reads.
 pub const SHARED: &str = "/run/rig/shared";
@@ -50,6 +51,11 @@ impl Lan {
         host.sysctl("ipv4/ip_forward", "0");
         host.sysctl("bridge/bridge-nf-call-iptables", "0");
         Self(host)
+    }
+
+    /// Its own address, which is not the machines' gateway in the VM.
+    pub fn address(&self) -> &'static str {
+        if vm::is_guest() { vm::GUEST } else { ROUTER }
     }
 
     /// Installs and boots machine `number`, counting from 1.

@@ -2,11 +2,13 @@
 //! the commands and settings of their own manifests, so that a scenario chooses when each starts.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 use std::{env, fs};
 
 use berth_tests::Kind;
 use berth_tests::files::{self, CONF_DIR};
 use berth_tests::isolate::{PATH, bind};
+use berth_tests::poll::stretched;
 use berth_tests::primary::POD_CIDR;
 use serde_json::json;
 
@@ -38,8 +40,7 @@ const CALICO_COMMON: &str = "DATASTORE_TYPE=kubernetes FELIX_DATASTORETYPE=kuber
     FELIX_HEALTHENABLED=true FELIX_DEFAULTENDPOINTTOHOSTACTION=ACCEPT FELIX_LOGFILEPATH=None
     FELIX_LOGSEVERITYSYS=None FELIX_IPTABLESBACKEND=NFT";
 /// Felix rereads its rules and routes often, so that a quarrel with berth shows within a test.
-const CALICO_RESYNC: &str =
-    "FELIX_IPTABLESREFRESHINTERVAL=5 FELIX_NFTABLESREFRESHINTERVAL=5 FELIX_ROUTEREFRESHINTERVAL=5";
+const CALICO_RESYNC: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Real {
@@ -133,9 +134,12 @@ impl Real {
             }
             _ => "CALICO_NETWORKING_BACKEND=none USE_POD_CIDR=true",
         };
+        let resync = stretched(CALICO_RESYNC).as_secs();
         let (name, programs) = (&machine.name, self.programs.display());
         format!(
-            "{CALICO_OFFLINE} {CALICO_COMMON} {CALICO_RESYNC} {mode}
+            "{CALICO_OFFLINE} {CALICO_COMMON} {mode}
+             FELIX_IPTABLESREFRESHINTERVAL={resync} FELIX_NFTABLESREFRESHINTERVAL={resync}
+             FELIX_ROUTEREFRESHINTERVAL={resync}
              CALICO_IPV4POOL_CIDR={POD_CIDR}
              PATH={programs}:{SCRIPTS}:{PATH} KUBECONFIG={KUBECONFIG}
              NODE_NAME={name} NODENAME={name} FELIX_FELIXHOSTNAME={name}"

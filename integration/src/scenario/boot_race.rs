@@ -6,7 +6,7 @@ use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 use std::{env, fmt};
 
-use berth_tests::poll::PATIENCE;
+use berth_tests::poll::{PATIENCE, setting, stretched};
 use berth_tests::{Kind, eventually, eventually_within, in_parallel};
 
 use super::{HOST_PORT, Timeline, look_up_source, true_source};
@@ -17,10 +17,9 @@ use crate::load::Endpoint;
 use crate::machine::Lan;
 use crate::primary::Primary;
 use crate::recorder::{Recording, now};
+use crate::vm;
 use crate::workload::Workload;
 
-/// They boot at the same time, each with another release of containerd.
-pub const RACERS: u8 = 3;
 const TAINT: &str = "berth.cni/not-ready";
 const LONGEST_PAUSE_MS: u64 = 600;
 /// Short of `holdSeconds`, so that a gate that only times out fails the run.
@@ -113,12 +112,9 @@ pub fn compare(primary: Box<dyn Primary>, rounds: u32) {
     }
 }
 
-fn setting<T: std::str::FromStr>(name: &str, default: T) -> T {
-    let parse = |text: String| {
-        text.parse()
-            .unwrap_or_else(|_| panic!("{name} is not a number"))
-    };
-    env::var(name).map_or(default, parse)
+/// How many workers boot at the same time, each with another release of containerd.
+pub fn racers() -> u8 {
+    if vm::is_guest() { 1 } else { 3 }
 }
 
 struct Races {
@@ -131,7 +127,7 @@ struct Races {
 
 impl Races {
     fn prepare(primary: Box<dyn Primary>, seed: u64) -> Self {
-        let cluster = Kubernetes::start_with(primary, 1 + RACERS, &[]);
+        let cluster = Kubernetes::start_with(primary, 1 + racers(), &[]);
         let gateway = cluster.run(&Workload::named(TARGET), &cluster.workers[0]);
         let workload = Workload::named("web")
             .host_port(HOST_PORT)
@@ -174,7 +170,7 @@ impl Races {
             with_berth: self.with_berth,
         };
         let tallies = in_parallel((0..).zip(&mut workers[1..]), |(first, worker)| {
-            let own = (first..rounds).step_by(RACERS.into());
+            let own = (first..rounds).step_by(racers().into());
             let tallies = own.map(|round| race.run(worker, round, self.seed));
             tallies.fold(Tally::default(), Add::add)
         });
@@ -343,12 +339,12 @@ impl Race<'_> {
 }
 
 fn holds_within(limit: Duration, check: impl Fn() -> bool) -> bool {
-    let deadline = Instant::now() + limit;
+    let deadline = Instant::now() + stretched(limit);
     while !check() {
         if Instant::now() > deadline {
             return false;
         }
-        sleep(Duration::from_millis(50));
+        sleep(stretched(Duration::from_millis(50)));
     }
     true
 }

@@ -5,9 +5,10 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use berth_tests::poll::stretched;
 use berth_tests::{
-    LOCALHOST, Outcome, POD_PORT, Proto, ROUTER, Running, eventually, eventually_within,
-    in_parallel, settles,
+    LOCALHOST, Outcome, POD_PORT, Proto, Running, eventually, eventually_within, in_parallel,
+    settles,
 };
 use serde_json::json;
 
@@ -109,7 +110,8 @@ impl Coexistence {
     pub fn expect_every_caller_answered(&self) {
         for (index, worker) in self.workers() {
             let (mapped, other) = (self.mapped(index), 1 - index);
-            assert_eq!(eventually(|| mapped.answers(&self.cluster.lan)), ROUTER);
+            let lan = &self.cluster.lan;
+            assert_eq!(eventually(|| mapped.answers(lan)), lan.address());
             eventually(|| mapped.answers(worker));
             eventually(|| {
                 Endpoint {
@@ -185,7 +187,7 @@ impl Coexistence {
                 let rules = || worker.run("nft --handle --stateless list ruleset");
                 let before = rules();
                 worker.spawn("monitor", "ip -4 monitor route");
-                sleep(RESYNCS);
+                sleep(stretched(RESYNCS));
                 let changes = worker.log("monitor");
                 worker.stop("monitor");
                 ensure!(

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use berth_integration::Replayed;
-use berth_integration::scenario::boot_race::{RACERS, compare};
+use berth_integration::scenario::boot_race::{compare, racers};
 use berth_tests::{Kind, isolated_for};
 
 /// Enough for a long run; each wait within has a limit of its own.
@@ -12,9 +12,9 @@ const LIMIT: Duration = Duration::from_secs(4 * 3600);
 fn race(kind: Kind) {
     let primary = Replayed {
         kind,
-        machines: 1 + RACERS,
+        machines: 1 + racers(),
     };
-    isolated_for(LIMIT, || compare(Box::new(primary), RACERS.into()));
+    isolated_for(LIMIT, || compare(Box::new(primary), racers().into()));
 }
 
 #[test]
