@@ -89,6 +89,13 @@ impl Berth<'_> {
         Ok(serde_json::from_str(&body)?)
     }
 
+    /// Whether the agent runs, knows the primary, and has seen its signals.
+    pub fn finds_primary_ready(&self) -> bool {
+        self.status().is_ok_and(|status| {
+            status["primary"]["ready"] == true && status["primary"]["name"].is_string()
+        })
+    }
+
     /// Whether the plugin has held a pod since the primary was last ready.
     pub fn is_holding(&self) -> bool {
         files::names(self.0.file(files::STATE_DIR))

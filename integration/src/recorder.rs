@@ -14,6 +14,7 @@ use nix::ifaddrs::getifaddrs;
 use nix::net::if_::InterfaceFlags;
 use nix::time::{ClockId, clock_gettime};
 
+use crate::berth::Berth;
 use crate::load::SetOnDrop;
 use crate::machine::Machine;
 
@@ -38,6 +39,8 @@ pub enum Signal {
     PeerRoute,
     /// The daemon's own readiness endpoint.
     Healthy,
+    /// berth's agent finds the primary ready.
+    Gate,
 }
 
 #[derive(Clone, Debug)]
@@ -72,9 +75,11 @@ impl Recording {
         })
     }
 
-    /// The signal with which the primary became ready for pods. For Calico that is its first route.
+    /// The signal with which the primary became ready for pods. For Calico that is its first route,
+    /// except that with IPIP the block route can come before the tunnel does.
     pub fn ready(&self) -> &Sighting {
         let signals: &[_] = match self.kind.name() {
+            _ if self.kind == Kind::CalicoIpip => &[Signal::PeerRoute],
             "calico" => &[Signal::Block, Signal::PeerRoute],
             _ => &[Signal::SubnetEnv],
         };
@@ -110,7 +115,7 @@ struct Watcher<'a> {
 impl Watcher<'_> {
     fn record(&self, done: &AtomicBool) -> Recording {
         use Signal::*;
-        let mut awaited = vec![Tunnel, Address, SubnetEnv, Block, PeerRoute, Healthy];
+        let mut awaited = vec![Tunnel, Address, SubnetEnv, Block, PeerRoute, Healthy, Gate];
         let (mut sightings, mut after) = (BTreeMap::new(), now());
         loop {
             let (is_last, began) = (done.load(Ordering::Relaxed), now());
@@ -144,7 +149,7 @@ impl Watcher<'_> {
             Signal::Tunnel | Signal::Address => self.kind.tunnel().is_some(),
             Signal::SubnetEnv => !self.is_calico(),
             Signal::Block => self.is_calico(),
-            Signal::PeerRoute | Signal::Healthy => true,
+            Signal::PeerRoute | Signal::Healthy | Signal::Gate => true,
         }
     }
 
@@ -179,6 +184,9 @@ impl Watcher<'_> {
                 .find(|route| route.leads_to(self.peer))
                 .map(|route| format!("a route to {} appears, over {}", route.prefix(), route.link)),
             Signal::Healthy => health(self.kind, self.machine).ok(),
+            Signal::Gate => Berth(self.machine)
+                .finds_primary_ready()
+                .then(|| "berth's gate opens".into()),
         }
     }
 }

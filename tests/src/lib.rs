@@ -5,6 +5,7 @@
 //! one returns a `Result`, for [`eventually`] and [`steadily`], and an `expect` form panics.
 
 pub mod agent;
+pub mod bird;
 pub mod cni;
 mod crash;
 pub mod files;

@@ -4,6 +4,7 @@
 use std::collections::VecDeque;
 use std::path::PathBuf;
 
+use crate::bird;
 use crate::files::{self, BIN_DIR, CONF_DIR};
 use crate::host::Host;
 use crate::node::LOCALHOST;
@@ -30,6 +31,8 @@ pub enum Step {
     Files,
     /// Calico's `/var/lib/calico/nodename`.
     NodeName,
+    /// Calico's BIRD has heard from its peers, and answers on its control socket.
+    Bird,
     /// The tunnel, down and without an address.
     Link,
     /// The tunnel's address; it comes up.
@@ -86,10 +89,13 @@ impl Kind {
                 &[Files, Link, Address, Netfilter, SubnetEnv, Healthy, Routes]
             }
             Kind::FlannelHostGw => &[Files, Netfilter, SubnetEnv, Healthy, Routes],
-            Kind::CalicoVxlan | Kind::CalicoIpip => &[
+            Kind::CalicoVxlan => &[
                 Files, NodeName, Link, Address, Netfilter, Block, Routes, Healthy,
             ],
-            Kind::CalicoNoEncap => &[Files, NodeName, Netfilter, Block, Routes, Healthy],
+            Kind::CalicoIpip => &[
+                Files, NodeName, Bird, Block, Link, Address, Routes, Netfilter, Healthy,
+            ],
+            Kind::CalicoNoEncap => &[Files, NodeName, Bird, Netfilter, Block, Routes, Healthy],
             Kind::Kindnet => &[Files, Routes],
             Kind::Weave => &[Files, Link, Routes, Address],
         }
@@ -194,6 +200,11 @@ impl StandIn {
                 files::install_sample(self.kind.name(), host.file(CONF_DIR), host.file(BIN_DIR));
             }
             Step::NodeName => files::write(host.file("/var/lib/calico/nodename"), &host.name),
+            Step::Bird => {
+                let is_ipip = self.kind == Kind::CalicoIpip;
+                let tunnelled = if is_ipip { self.peers.len() } else { 0 };
+                bird::serve(host, tunnelled, || false);
+            }
             Step::Link => self.add_link(),
             Step::Address => {
                 let (link, source) = (self.device(), self.source());

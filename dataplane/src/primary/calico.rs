@@ -1,25 +1,22 @@
 //! Calico, with IPIP, VXLAN, WireGuard or no encapsulation.
 
-use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
+use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::os::fd::AsRawFd;
-use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use berth_conflist::entry::PrimaryName;
 use ipnetwork::IpNetwork;
-use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, socket};
 
-use super::{Primary, Signal};
+use super::{Primary, Signal, bird};
 use crate::http;
-use crate::netlink::{Family, Result, RouteFilter, RouteKind, RouteSocket};
+use crate::netlink::{Family, Result, Route, RouteFilter, RouteKind, RouteSocket};
 
 /// The protocol numbers of BIRD's and Felix's routes.
 pub const BIRD: u8 = 12;
 pub const FELIX: u8 = 80;
 const FELIX_HEALTH: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 9099);
-const BIRD_CONTROL: &str = "/run/calico/bird.ctl";
-const PATIENCE: Duration = Duration::from_millis(200);
+/// For the answer of one of its daemons.
+pub const PATIENCE: Duration = Duration::from_millis(200);
 
 /// The ipip module makes this link, down, whether or not Calico uses it.
 pub const IPIP: &str = "tunl0";
@@ -48,6 +45,8 @@ pub enum Progress {
     Silent,
     /// This daemon runs, and has yet to install its routes.
     Starting(&'static str),
+    /// BIRD has routes for `tunl0` that are not in. It does not wait for Felix to set that link up.
+    AwaitsIpip,
     Started,
 }
 
@@ -55,7 +54,7 @@ impl Progress {
     /// A tunnel's address and Felix's readiness both come before the routes, by seconds where BIRD
     /// makes them. The block route comes with them, so this is needed only until that is in.
     pub fn ask_daemons() -> Self {
-        if bird_is_starting() {
+        if bird::is_starting() {
             return Self::Starting("BIRD");
         }
         let answer = http::get(FELIX_HEALTH, "/readiness", PATIENCE);
@@ -70,57 +69,30 @@ impl Progress {
     }
 }
 
-/// Whether the blackhole over one of this node's address blocks is in.
-pub fn has_block_route(routes: &mut RouteSocket) -> Result<bool> {
+/// The protocol of the blackhole over one of this node's address blocks, if one is in.
+pub fn block_protocol(routes: &mut RouteSocket) -> Result<Option<u8>> {
     // Each listing walks all of a family's routes, and IPv6 has three for every veth.
-    Ok(!blocks_of(Family::V4, routes)?.is_empty() || !blocks_of(Family::V6, routes)?.is_empty())
+    for family in Family::BOTH {
+        if let Some(block) = block_routes(family, routes)?.first() {
+            return Ok(Some(block.protocol));
+        }
+    }
+    Ok(None)
 }
 
 /// This node's address blocks, by the blackholes over them.
 pub fn blocks(routes: &mut RouteSocket) -> Result<Vec<IpNetwork>> {
-    Ok([
-        blocks_of(Family::V4, routes)?,
-        blocks_of(Family::V6, routes)?,
-    ]
-    .concat())
+    let mut all = block_routes(Family::V4, routes)?;
+    all.extend(block_routes(Family::V6, routes)?);
+    Ok(all.iter().map(|route| route.destination).collect())
 }
 
-fn blocks_of(family: Family, routes: &mut RouteSocket) -> Result<Vec<IpNetwork>> {
-    let blackholes = routes.routes(RouteFilter {
+fn block_routes(family: Family, routes: &mut RouteSocket) -> Result<Vec<Route>> {
+    let mut blackholes = routes.routes(RouteFilter {
         family: Some(family),
         kind: Some(RouteKind::BlackHole),
         ..RouteFilter::default()
     })?;
-    let own = (blackholes.iter()).filter(|route| CALICO.direct_protocols.contains(&route.protocol));
-    Ok(own.map(|route| route.destination).collect())
-}
-
-/// BIRD makes its socket before it reads its configuration, and leaves it when it ends for want of
-/// one. Once it runs, it keeps its routes from the kernel until it has heard from its peers.
-fn bird_is_starting() -> bool {
-    match bird_status() {
-        Ok(status) => status.contains("recovery in progress"),
-        Err(error) => matches!(
-            error.kind(),
-            ErrorKind::ConnectionRefused | ErrorKind::WouldBlock
-        ),
-    }
-}
-
-fn bird_status() -> io::Result<String> {
-    const LAST_LINE: &str = "0013 ";
-    const LONGEST: u64 = 4096;
-    // Without blocking, since the queue of a BIRD that is stuck fills up.
-    let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
-    let socket = socket(AddressFamily::Unix, SockType::Stream, flags, None)?;
-    connect(socket.as_raw_fd(), &UnixAddr::new(BIRD_CONTROL)?)?;
-    let mut stream = UnixStream::from(socket);
-    stream.set_nonblocking(false)?;
-    stream.set_read_timeout(Some(PATIENCE))?;
-    stream.write_all(b"show status\n")?;
-    let lines = BufReader::new(stream.take(LONGEST)).lines();
-    let ends = |line: &String| line.starts_with(LAST_LINE);
-    lines
-        .take_while(|line| !line.as_ref().is_ok_and(ends))
-        .collect()
+    blackholes.retain(|route| CALICO.direct_protocols.contains(&route.protocol));
+    Ok(blackholes)
 }

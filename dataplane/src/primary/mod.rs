@@ -1,5 +1,6 @@
 //! What berth knows about each primary CNI: its links, its signals and its routes.
 
+mod bird;
 mod calico;
 mod cilium;
 mod flannel;

@@ -8,8 +8,8 @@ use berth_conflist::entry::{Gate, PrimaryName};
 use nix::libc::RTPROT_KERNEL;
 
 use super::calico::Progress;
-use super::{Primary, Proof, SUBNET_ENV, Signal, calico};
-use crate::netlink::{Link, Result, RouteFilter, RouteSocket};
+use super::{Primary, Proof, SUBNET_ENV, Signal, bird, calico};
+use crate::netlink::{Family, Link, Result, RouteFilter, RouteSocket};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct LinkState {
@@ -92,10 +92,12 @@ pub struct Signals {
     pub links: Vec<LinkState>,
     pub subnet_env: bool,
     pub calico: Progress,
+    /// BIRD could have shut the gate, and was out of sight. The plugin may see more.
+    pub is_partial: bool,
 }
 
 impl Signals {
-    /// Asks by name, so the cost does not grow with the node's pods or the cluster's routes.
+    /// Asks for links by name and has the kernel filter routes, so that large nodes stay cheap.
     pub fn observe(gate: &Gate, routes: &mut RouteSocket) -> Result<Self> {
         let primary = gate.primary.map(Primary::of);
         let signal = primary.map_or(Signal::None, |primary| primary.signal);
@@ -152,6 +154,9 @@ impl Signals {
                     return Some(Pending::Unaddressed(bare.name.clone()));
                 }
                 match (tunnels().next(), self.calico) {
+                    (_, Progress::AwaitsIpip) => self
+                        .pending_link(calico::IPIP)
+                        .or(Some(Pending::Starting("BIRD"))),
                     (_, Progress::Started) if self.has_only_idle_ipip() => None,
                     (Some(first), _) if !tunnels().any(LinkState::is_ready) => first.pending(),
                     (_, Progress::Starting(daemon)) => Some(Pending::Starting(daemon)),
@@ -200,8 +205,10 @@ impl Signals {
 
     fn observe_calico(&mut self, routes: &mut RouteSocket) -> Result<()> {
         for link in &mut self.links {
-            if link.up && link.addresses.is_empty() && calico::CALICO.is_tunnel(&link.name) {
+            let decides = link.addresses.is_empty() || link.name == calico::IPIP;
+            if link.up && decides && calico::CALICO.is_tunnel(&link.name) {
                 let leaving = routes.routes(RouteFilter {
+                    family: (link.name == calico::IPIP).then_some(Family::V4),
                     link: Some(link.index),
                     ..RouteFilter::default()
                 })?;
@@ -210,10 +217,19 @@ impl Signals {
         }
         // BIRD's block route may precede the address of a tunnel that Felix has just set up.
         let is_bare = self.calico_tunnels().next().is_some() && self.has_only_idle_ipip();
-        self.calico = if !is_bare && calico::has_block_route(routes)? {
-            Progress::Started
-        } else {
+        let block = calico::block_protocol(routes)?;
+        let is_routed = self
+            .links
+            .iter()
+            .any(|link| link.name == calico::IPIP && link.routed)
+            || block == Some(calico::FELIX);
+        self.is_partial = (block.is_none() || !is_routed) && !bird::is_in_sight();
+        self.calico = if !is_routed && bird::wants_ipip() {
+            Progress::AwaitsIpip
+        } else if is_bare || block.is_none() {
             Progress::ask_daemons()
+        } else {
+            Progress::Started
         };
         Ok(())
     }

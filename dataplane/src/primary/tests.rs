@@ -31,6 +31,7 @@ fn pending(primary: PrimaryName, started: bool, links: &[&str]) -> Option<Pendin
         } else {
             Progress::Silent
         },
+        is_partial: false,
     };
     signals.pending_of(&Gate {
         primary: Some(primary),
@@ -129,8 +130,10 @@ fn an_open_gate_has_every_awaited_link_and_no_bare_tunnel_with_routes() {
             calico: [
                 Progress::Silent,
                 Progress::Starting("BIRD"),
+                Progress::AwaitsIpip,
                 Progress::Started,
-            ][random.usize(..3)],
+            ][random.usize(..4)],
+            is_partial: false,
         };
         let gate = Gate {
             primary: random.choice(PrimaryName::ALL),

@@ -16,7 +16,7 @@ use crate::kubernetes::{ControlPlane, Kubernetes, Worker, daemon_set};
 use crate::load::Endpoint;
 use crate::machine::Lan;
 use crate::primary::Primary;
-use crate::recorder::{Recording, now};
+use crate::recorder::{Recording, Signal, now};
 use crate::vm;
 use crate::workload::Workload;
 
@@ -42,6 +42,8 @@ pub struct Tally {
     pub wrong_sources: u32,
     /// The pod ran before the primary was ready.
     pub early_pods: u32,
+    /// berth's agent found the primary ready before it was.
+    pub early_gates: u32,
     /// The pod's hostPort did not answer once everything had started.
     pub dead_ports: u32,
     /// The pod's first packet to the gateway went unanswered.
@@ -58,6 +60,7 @@ impl Add for Tally {
             boots: self.boots + other.boots,
             wrong_sources: self.wrong_sources + other.wrong_sources,
             early_pods: self.early_pods + other.early_pods,
+            early_gates: self.early_gates + other.early_gates,
             dead_ports: self.dead_ports + other.dead_ports,
             first_calls_lost: self.first_calls_lost + other.first_calls_lost,
             slowest_start: self.slowest_start.max(other.slowest_start),
@@ -69,11 +72,12 @@ impl fmt::Display for Tally {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,
-            "{} boots: {} wrong sources, {} early pods, {} dead hostPorts, {} first calls lost, \
-             slowest start {:.1?}",
+            "{} boots: {} wrong sources, {} early pods, {} early gates, {} dead hostPorts, \
+             {} first calls lost, slowest start {:.1?}",
             self.boots,
             self.wrong_sources,
             self.early_pods,
+            self.early_gates,
             self.dead_ports,
             self.first_calls_lost,
             self.slowest_start
@@ -103,7 +107,10 @@ pub fn compare(primary: Box<dyn Primary>, rounds: u32) {
     for boot in [Boot::Reboot, Boot::TaintedJoin, Boot::Join] {
         let tally = races.run(boot, rounds);
         eprintln!("{kind:?}, {boot:?}, with berth, {tally}");
-        assert_eq!((tally.wrong_sources, tally.dead_ports), (0, 0));
+        assert_eq!(
+            (tally.wrong_sources, tally.early_gates, tally.dead_ports),
+            (0, 0, 0)
+        );
         // With no taint a pod can come before berth does, and can then only be adopted.
         assert!(
             tally.early_pods == 0 || boot == Boot::Join,
@@ -225,7 +232,11 @@ impl Race<'_> {
             Recording::of(kind, worker, self.gateway, || {
                 let (told, kubelet) = self.play(worker, &plan, &timeline);
                 let report = eventually_within(POD_LIMIT, || self.workload.report(worker));
-                (told, kubelet, report, true_source(worker, self.gateway))
+                let truth = true_source(worker, self.gateway);
+                if self.with_berth {
+                    holds_within(PATIENCE, || Berth(worker).finds_primary_ready());
+                }
+                (told, kubelet, report, truth)
             });
         let mapped = Endpoint {
             pod: &self.workload.name,
@@ -237,16 +248,18 @@ impl Race<'_> {
             eventually(|| Berth(worker).maps(HOST_PORT));
         }
 
-        let ready = recording.ready();
+        let (ready, gate) = (recording.ready(), recording.sightings.get(&Signal::Gate));
+        assert!(gate.is_some() || !self.with_berth, "the gate never opened");
         let tally = Tally {
             boots: 1,
             wrong_sources: (told != truth).into(),
             early_pods: (report.started < ready.after).into(),
+            early_gates: gate.is_some_and(|gate| gate.by < ready.after).into(),
             dead_ports: (!answers).into(),
             first_calls_lost: (report.reached == Some(false)).into(),
             slowest_start: report.started.saturating_sub(ready.by.max(kubelet)),
         };
-        let faults = tally.wrong_sources + tally.early_pods + tally.dead_ports;
+        let faults = tally.wrong_sources + tally.early_pods + tally.early_gates + tally.dead_ports;
         let unexpected = self.with_berth && self.boot != Boot::Join && faults > 0;
         if unexpected || env::var_os("BERTH_TIMELINES").is_some() {
             timeline.include(&recording);

@@ -1,9 +1,7 @@
 //! ADD waits for the primary, for a bounded time.
 
-use std::fs;
-use std::io::{self, Write};
-use std::os::unix::net::UnixListener;
-use std::thread::{self, sleep};
+use std::path::Path;
+use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use berth_tests::*;
@@ -71,9 +69,10 @@ fn calico_vxlan() {
     released_by(Kind::CalicoVxlan, Step::Address);
 }
 
+/// Real BIRD installs the block route while `tunl0` is down, and the others at a later scan.
 #[test]
 fn calico_ipip() {
-    released_by(Kind::CalicoIpip, Step::Address);
+    released_by(Kind::CalicoIpip, Step::Routes);
 }
 
 #[test]
@@ -113,37 +112,21 @@ fn a_felix_that_is_starting_holds_it_until_the_routes_are_in() {
 
 /// Real Felix is ready seconds before real BIRD installs a route.
 fn held_by_bird(kind: Kind) {
-    const CONTROL: &str = "/run/calico/bird.ctl";
-    const RECOVERING: &str = "0024-Graceful restart recovery in progress\n";
+    const HEARD: &str = "/run/calico/heard";
     in_cluster(|node| {
-        node.primary(kind)
-            .without(Step::Block)
-            .without(Step::Routes)
-            .finish();
+        let calico = node.primary(kind).without(Step::Bird);
+        calico.without(Step::Block).without(Step::Routes).finish();
         let web = gated(node, "web", kind);
         assert!(passes(&web));
 
-        fs::create_dir_all("/run/calico").unwrap();
-        drop(UnixListener::bind(CONTROL).unwrap());
+        drop(bird::listen(node));
         let error = web.call("ADD").set("waitSeconds", 0).refused();
         assert!(error.text.contains("BIRD"), "{error:?}");
 
-        fs::remove_file(CONTROL).unwrap();
-        let (bird, state) = (UnixListener::bind(CONTROL).unwrap(), "/run/calico/state");
-        files::write(state, RECOVERING);
-        thread::spawn(move || {
-            for mut client in bird.incoming().flatten() {
-                let status = files::read(state);
-                let _ = write!(
-                    client,
-                    "0001 BIRD ready.\n{status}0013 Daemon is up and running\n"
-                );
-                let _ = io::copy(&mut client, &mut io::sink());
-            }
-        });
+        bird::serve(node, 0, || !Path::new(HEARD).exists());
         let mut add = web.call("ADD").spawn();
         add.expect_blocked("while BIRD waits for its peers");
-        files::write(state, "");
+        files::write(HEARD, "");
         add.expect_end().ok();
     });
 }
@@ -156,6 +139,19 @@ fn a_bird_that_is_starting_holds_it_with_no_tunnel() {
 #[test]
 fn a_bird_that_is_starting_holds_it_over_ipip() {
     held_by_bird(Kind::CalicoIpip);
+}
+
+/// Until Felix has loaded the ipip module, real BIRD sends its routes by the uplink.
+#[test]
+fn routes_that_bird_will_move_to_its_tunnel_hold_it() {
+    in_cluster(|node| {
+        node.primary(Kind::CalicoNoEncap).finish();
+        let web = gated(node, "web", Kind::CalicoIpip);
+        assert!(passes(&web));
+        node.primary(Kind::CalicoIpip).take(Step::Bird);
+        let error = web.call("ADD").set("waitSeconds", 0).refused();
+        assert!(error.text.contains("tunl0"), "{error:?}");
+    });
 }
 
 #[test]

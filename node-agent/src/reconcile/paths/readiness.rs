@@ -69,7 +69,7 @@ impl Readiness {
         let pending = signals.pending(&gate);
         let entry = entry.unwrap_or(gate);
         let held = signals.pending(&entry).is_some();
-        let hold_expired = self.follow_hold(&entry, held)?;
+        let hold_expired = self.follow_hold(&entry, held, signals.is_partial)?;
         let primary = status::Primary {
             name: self.primary,
             ready: pending.is_none(),
@@ -123,9 +123,10 @@ impl Readiness {
     }
 
     /// Resets the hold clock when an outage ends, and says whether it has run out.
-    fn follow_hold(&mut self, gate: &Gate, held: bool) -> anyhow::Result<bool> {
+    /// After a `partial` look the plugin may still be holding pods, and its clock must run on.
+    fn follow_hold(&mut self, gate: &Gate, held: bool, partial: bool) -> anyhow::Result<bool> {
         let hold = Hold::new(gate, Path::new(STATE_DIR));
-        if !held {
+        if !held && !partial {
             hold.reset()?;
         }
         let release = gate.hold.zip(held.then(|| hold.since()).flatten());
