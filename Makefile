@@ -74,7 +74,7 @@ test-real: build
 	{ echo 'Set BERTH_REAL_PRIMARIES to a folder of flannel, Calico and Liqo programs.' >&2; exit 1; }
 	scripts/tools base cni containerd kubernetes vm
 	$(CARGO_TEST) --test=real -- --test-threads=1 --nocapture $(ARGS)
-	$(CARGO_TEST) --test=liqo -- --ignored --test-threads=1 --nocapture $(filter-out --ignored,$(ARGS))
+	$(CARGO_TEST) --test=liqo -- --ignored --test-threads=1 --nocapture $(ARGS)
 
 # Not a part of `test`: `cargo install` makes a release build of its own, from the last commit.
 test-install:

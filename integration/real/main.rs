@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use berth_integration::scenario::coexistence::Coexistence;
 use berth_integration::scenario::{boot_race, fabric};
-use berth_integration::{Primary, Real, SLOW, recorder, vm};
-use berth_tests::{Kind, eventually_within, isolated_for};
+use berth_integration::{Primary, Real, SLOW, isolated_cluster, recorder, vm};
+use berth_tests::{Kind, eventually_within};
 
 const LIMIT: Duration = Duration::from_secs(4 * 3600);
 
@@ -46,14 +46,14 @@ fn coexists(kind: Kind) {
 
 #[test]
 fn fabric_on_flannel() {
-    isolated_for(LIMIT, || {
+    isolated_cluster(LIMIT, || {
         fabric::survive(Box::new(Real::current(Kind::Flannel)), false)
     });
 }
 
 #[test]
 fn fabric_on_calico() {
-    isolated_for(LIMIT, || {
+    isolated_cluster(LIMIT, || {
         fabric::survive(Box::new(Real::current(Kind::CalicoVxlan)), true)
     });
 }
@@ -77,10 +77,10 @@ macro_rules! modes {
 }
 
 modes! {
-    flannel_vxlan: Flannel, 20, isolated_for;
-    flannel_host_gw: FlannelHostGw, 6, isolated_for;
-    calico_vxlan: CalicoVxlan, 20, isolated_for;
+    flannel_vxlan: Flannel, 20, isolated_cluster;
+    flannel_host_gw: FlannelHostGw, 6, isolated_cluster;
+    calico_vxlan: CalicoVxlan, 20, isolated_cluster;
     calico_ipip: CalicoIpip, 1, vm::with_workers_inside;
-    calico_no_encap: CalicoNoEncap, 6, isolated_for;
-    canal: Canal, 6, isolated_for;
+    calico_no_encap: CalicoNoEncap, 6, isolated_cluster;
+    canal: Canal, 6, isolated_cluster;
 }

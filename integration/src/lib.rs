@@ -16,7 +16,7 @@ pub mod workload;
 use std::time::Duration;
 
 pub use containerd::{Containerd, CriPod, Release};
-pub use kubernetes::{ControlPlane, Kubernetes, Proxy, Worker};
+pub use kubernetes::{ControlPlane, Kubernetes, Proxy, Worker, isolated_cluster};
 pub use load::Endpoint;
 pub use machine::{Lan, Machine};
 pub use primary::{Primary, Real, Replayed};

@@ -13,7 +13,7 @@ use berth_tests::poll::{SLOWDOWN, setting};
 use berth_tests::{ROUTER, Running, isolated_for};
 
 use crate::SLOW;
-use crate::kubernetes::ControlPlane;
+use crate::kubernetes::{ControlPlane, isolated_cluster};
 use crate::machine::Lan;
 
 const TAP: &str = "BERTH_VM_TAP";
@@ -26,16 +26,16 @@ pub fn is_guest() -> bool {
     env::var_os(TAP).is_some()
 }
 
-/// As [`isolated_for`], for a case whose [`Kubernetes`](crate::Kubernetes) workers need the VM's
-/// kernel. The control plane stays outside, since it would starve them of emulated processors.
+/// As [`isolated_cluster`], for a case whose workers need the VM's kernel. The control plane stays
+/// outside, since it would starve them of emulated processors.
 pub fn with_workers_inside(limit: Duration, body: impl FnOnce()) {
+    if is_guest() {
+        return isolated_cluster(limit, body);
+    }
     isolated_for(limit + SLOW, || {
-        if is_guest() {
-            return body();
-        }
         let lan = Lan::create();
         let api = ControlPlane::start(&[]);
-        let slowdown = (SLOWDOWN, setting(SLOWDOWN, 10).to_string());
+        let slowdown = (SLOWDOWN, setting(SLOWDOWN, 5).to_string());
         lan.run_guest_with(limit, &[api.hand_over(), slowdown]);
     });
 }

@@ -148,7 +148,12 @@ impl ControlPlane {
         } else {
             "application/json"
         };
-        let sent = http(&proxy(), method, path, Some((kind, &body.to_string())));
+        let sent = http(
+            &proxy_address(),
+            method,
+            path,
+            Some((kind, &body.to_string())),
+        );
         let (code, answer) = sent.expect("asking the API server");
         assert!(
             (200..300).contains(&code),
@@ -187,7 +192,7 @@ impl ControlPlane {
     }
 
     fn fetch(&self, path: &str) -> Result<String> {
-        let (code, body) = http_get(&proxy(), path)?;
+        let (code, body) = http_get(&proxy_address(), path)?;
         ensure!(code == 200, "{path} gave {code}: {body}");
         Ok(body)
     }
@@ -215,7 +220,8 @@ impl Drop for ControlPlane {
     }
 }
 
-fn proxy() -> String {
+/// Where plain HTTP reaches the API as its administrator.
+pub fn proxy_address() -> String {
     format!("{ROUTER}:{PROXY_PORT}")
 }
 

@@ -4,10 +4,12 @@ pub mod chart;
 mod control_plane;
 mod worker;
 
-use berth_tests::{Kind, POD_PORT, eventually_within, in_parallel};
+use std::time::Duration;
+
+use berth_tests::{Kind, POD_PORT, eventually_within, in_parallel, isolated_for};
 use serde_json::{Value, json};
 
-pub use self::control_plane::ControlPlane;
+pub use self::control_plane::{ControlPlane, proxy_address};
 pub use self::worker::{Proxy, Worker};
 use crate::SLOW;
 use crate::containerd::Release;
@@ -20,6 +22,13 @@ use crate::workload::{IMAGE, REPORTS, REPORTS_MOUNT, Workload};
 pub const KUBECONFIG: &str = "/run/rig/shared/admin.conf";
 pub const SERVICE_CIDR: &str = "10.96.0.0/16";
 const PROGRAMS: &str = "/run/rig/tools/kubernetes/bin";
+
+/// As [`isolated_for`], for a case that starts [`Kubernetes`].
+pub fn isolated_cluster(limit: Duration, body: impl FnOnce()) {
+    // From outside: the case itself cannot name the processes that have to move.
+    cgroup::delegate().expect("preparing cgroups for kubelet");
+    isolated_for(limit, body);
+}
 
 pub struct Kubernetes {
     /// `n1`, `n2` and so on. They take turns at kube-proxy's modes, iptables first, and at
@@ -45,7 +54,6 @@ impl Kubernetes {
 
     /// The same on any primary, with more flags for the API server.
     pub fn start_with(primary: Box<dyn Primary>, workers: u8, api_flags: &[String]) -> Self {
-        cgroup::delegate().expect("preparing cgroups for kubelet");
         let (lan, api) = if vm::is_guest() {
             (Lan::join(), ControlPlane::join())
         } else {

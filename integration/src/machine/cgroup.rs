@@ -4,12 +4,14 @@ use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 const MOUNTS: &str = "/sys/fs/cgroup";
 const NODE_PREFIX: &str = "berth-node-";
 /// Where the caller's processes move to under cgroup v2, in which only leaves may hold processes.
 const CALLERS: &str = "berth-callers";
+/// A process can fork between being listed and being moved.
+const EVACUATIONS: usize = 10;
 
 /// One line of `/proc/self/cgroup`.
 pub(super) struct Hierarchy {
@@ -55,12 +57,20 @@ pub(crate) fn delegate() -> Result<()> {
 
 fn enable_controllers(cgroup: &Path) -> Result<()> {
     let available = fs::read_to_string(cgroup.join("cgroup.controllers"))?;
-    let request: String = available
-        .split_whitespace()
-        .map(|name| format!("+{name} "))
-        .collect();
+    let available: Vec<_> = available.split_whitespace().collect();
+    for needed in ["cpu", "memory", "pids"] {
+        ensure!(
+            available.contains(&needed),
+            "{} has no {needed} controller: run this under `systemd-run --scope -p Delegate=yes`",
+            cgroup.display()
+        );
+    }
+    let request = format!("+{}", available.join(" +"));
     let enable = || fs::write(cgroup.join("cgroup.subtree_control"), &request);
-    if enable().is_err_and(|error| error.kind() == ErrorKind::ResourceBusy) {
+    for _ in 0..EVACUATIONS {
+        if !enable().is_err_and(|error| error.kind() == ErrorKind::ResourceBusy) {
+            break;
+        }
         let leaf = cgroup.join(CALLERS);
         fs::create_dir_all(&leaf)?;
         for pid in fs::read_to_string(cgroup.join("cgroup.procs"))?.lines() {

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use berth_integration::Replayed;
 use berth_integration::scenario::boot_race::{compare, racers};
-use berth_tests::{Kind, isolated_for};
+use berth_integration::{Replayed, isolated_cluster};
+use berth_tests::Kind;
 
 /// Enough for a long run; each wait within has a limit of its own.
 const LIMIT: Duration = Duration::from_secs(4 * 3600);
@@ -14,7 +14,7 @@ fn race(kind: Kind) {
         kind,
         machines: 1 + racers(),
     };
-    isolated_for(LIMIT, || compare(Box::new(primary), racers().into()));
+    isolated_cluster(LIMIT, || compare(Box::new(primary), racers().into()));
 }
 
 #[test]

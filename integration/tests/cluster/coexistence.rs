@@ -1,12 +1,12 @@
 //! The part of `make test-real`'s coexistence scenario that a stand-in can play.
 
 use berth_integration::scenario::coexistence::Coexistence;
-use berth_integration::{Replayed, SLOW};
-use berth_tests::{Kind, isolated_for};
+use berth_integration::{Replayed, SLOW, isolated_cluster};
+use berth_tests::Kind;
 
 #[test]
 fn routed_pods_answer_every_caller_as_berth_comes_and_goes() {
-    isolated_for(SLOW * 4, || {
+    isolated_cluster(SLOW * 4, || {
         let primary = Replayed {
             kind: Kind::CalicoVxlan,
             machines: 2,

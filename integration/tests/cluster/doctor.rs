@@ -3,9 +3,9 @@
 
 use anyhow::ensure;
 use berth_integration::kubernetes::{self, KUBECONFIG, SERVICE_CIDR};
-use berth_integration::{Kubernetes, SLOW, Workload};
+use berth_integration::{Kubernetes, SLOW, Workload, isolated_cluster};
 use berth_tests::isolate::BIN;
-use berth_tests::{Kind, Running, eventually_within, isolated_for};
+use berth_tests::{Kind, Running, eventually_within};
 use serde_json::{Value, json};
 
 fn doctor(cluster: &Kubernetes) -> Value {
@@ -145,7 +145,7 @@ fn debug_pod(cluster: &Kubernetes) {
 
 #[test]
 fn doctor_on_kubernetes() {
-    isolated_for(SLOW * 4, || {
+    isolated_cluster(SLOW * 4, || {
         let cluster = Kubernetes::start(Kind::Flannel, 1);
         cluster.run(&Workload::named("web").host_port(8080), &cluster.workers[0]);
         let report = expect(&cluster, &[]);

@@ -1,10 +1,9 @@
 //! The API server, as its administrator reaches it from the VM. kubectl is too slow there.
 
-use berth_tests::ROUTER;
+use berth_integration::kubernetes::proxy_address;
 use berth_tests::agent::http;
 use serde_json::Value;
 
-pub const PORT: u16 = 8002;
 pub const GROUP: &str = "networking.liqo.io";
 pub const LIQO: &str = "/apis/networking.liqo.io/v1beta1";
 
@@ -54,8 +53,7 @@ fn call(method: &str, path: &str, kind: &str, body: &Value) -> Value {
         body.to_string()
     };
     let content = (&*format!("application/{kind}"), &*body);
-    let (code, answer) =
-        http(&format!("{ROUTER}:{PORT}"), method, path, Some(content)).expect("an answer");
+    let (code, answer) = http(&proxy_address(), method, path, Some(content)).expect("an answer");
     assert!(code < 300, "{method} {path} gave {code}: {answer}");
     serde_json::from_str(&answer).expect("JSON")
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use berth_integration::kubernetes::chart::NAMESPACE;
+use berth_integration::kubernetes::proxy_address;
 use berth_integration::machine::SHARED;
 use berth_integration::{Lan, Machine, Primary, Replayed, SLOW};
 use berth_tests::isolate::BIN;
@@ -64,7 +65,7 @@ impl Cluster {
             text(&agents["spec"]["template"]["metadata"]["annotations"]["berth.cni/config"]),
         );
         files::write(format!("{SHARED}/ca.crt"), text(&root["data"]["ca.crt"]));
-        let proxy = json!({"server": format!("http://{ROUTER}:{}", api::PORT)});
+        let proxy = json!({"server": format!("http://{}", proxy_address())});
         files::write(programs::KUBECONFIG, kubeconfig(proxy, json!({})));
         Self {
             release,

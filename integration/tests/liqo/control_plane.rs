@@ -2,17 +2,16 @@
 
 use berth_integration::kubernetes::chart::NAMESPACE;
 use berth_integration::{ControlPlane, SLOW};
+use berth_tests::eventually_within;
 use berth_tests::isolate::repository;
-use berth_tests::{ROUTER, Running, eventually_within};
 use serde_json::{Value, json};
 
-use crate::api::{self, GROUP};
+use crate::api::GROUP;
 use crate::cluster::NODES;
 use crate::peer::{gateway_link, inner_address};
 use crate::programs::Release;
 
-/// Also returns the proxy through which the VM's half is the administrator.
-pub fn start(release: Release) -> (ControlPlane, Running) {
+pub fn start(release: Release) -> ControlPlane {
     let api = ControlPlane::start(&[]);
     match release.folder() {
         Some(folder) => drop(api.kubectl(&format!("create -f {}/crds", folder.display()))),
@@ -36,12 +35,7 @@ pub fn start(release: Release) -> (ControlPlane, Running) {
             }},
         }));
     }
-    let flags = format!(
-        "proxy --address={ROUTER} --port={} --accept-hosts={ROUTER}",
-        api::PORT
-    );
-    let proxy = Running::start(api.command("kubectl").args(flags.split(' ')), "");
-    (api, proxy)
+    api
 }
 
 /// Each write is a dry run.

@@ -21,7 +21,7 @@ fn run(release: Release) {
             return scenarios::all(&mut Cluster::boot(release));
         }
         let lan = Lan::create();
-        let (api, _proxy) = control_plane::start(release);
+        let api = control_plane::start(release);
         control_plane::an_agent_writes_only_its_own_status(&api);
         lan.run_guest(SLOW * 5);
     });

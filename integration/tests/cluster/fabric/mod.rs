@@ -13,8 +13,8 @@ use berth_integration::berth::Berth;
 use berth_integration::fabric::{
     Gateway, Lab, MILAN, Pod, Remote, TURIN, Witness, expect_readiness, fabric, holdings,
 };
-use berth_integration::{Machine, Replayed, SLOW, scenario};
-use berth_tests::{Host, Kind, POD_PORT, Proto, eventually, in_parallel, isolated_for};
+use berth_integration::{Machine, Replayed, SLOW, isolated_cluster, scenario};
+use berth_tests::{Host, Kind, POD_PORT, Proto, eventually, in_parallel};
 use serde_json::{Value, json};
 
 /// A lab with a pod on every node, and Milan's gateway on n2.
@@ -55,14 +55,14 @@ fn under_kubelets_through_a_reboot_restarts_a_new_node_and_a_move() {
         kind: Kind::Flannel,
         machines: 3,
     };
-    isolated_for(SLOW * 10, || {
+    isolated_cluster(SLOW * 10, || {
         scenario::fabric::survive(Box::new(primary), false)
     });
 }
 
 #[test]
 fn under_flannel_in_both_families() {
-    isolated_for(SLOW * 5, || {
+    isolated_cluster(SLOW * 5, || {
         let world = World::start(Kind::Flannel, 3);
         for (name, case) in [
             (
@@ -101,7 +101,7 @@ fn under_flannel_in_both_families() {
 
 #[test]
 fn under_calico_behind_firewalls() {
-    isolated_for(SLOW * 5, || {
+    isolated_cluster(SLOW * 5, || {
         let world = World::start(Kind::CalicoNoEncap, 2);
         for (name, case) in [
             ("start", World::start_agents as fn(&World)),
@@ -128,7 +128,7 @@ fn under_calico_behind_firewalls() {
 
 #[test]
 fn over_calicos_overlay() {
-    isolated_for(SLOW * 2, || {
+    isolated_cluster(SLOW * 2, || {
         let world = World::start(Kind::CalicoVxlan, 2);
         world.start_agents();
         traffic::nodes_use_their_proven_source(&world);

@@ -2,15 +2,15 @@
 
 use std::fs;
 
-use berth_integration::SLOW;
+use berth_integration::{SLOW, isolated_cluster};
 use berth_tests::isolate::repository;
-use berth_tests::{Kind, LOCALHOST, isolated_for};
+use berth_tests::{Kind, LOCALHOST};
 
 use super::*;
 
 #[test]
 fn failing_nodes_are_named() {
-    isolated_for(SLOW * 6, || {
+    isolated_cluster(SLOW * 6, || {
         let mut cluster = Kubernetes::start(Kind::CalicoVxlan, 2);
         cluster.import_berth();
         start_webs(&cluster);

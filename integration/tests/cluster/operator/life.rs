@@ -1,8 +1,8 @@
 //! From a trial on one node to `helm uninstall`, on a cluster that enforces Pod Security.
 
-use berth_integration::{Kubernetes, Replayed, SLOW};
+use berth_integration::{Kubernetes, Replayed, SLOW, isolated_cluster};
+use berth_tests::Kind;
 use berth_tests::files::{self, CONF_DIR};
-use berth_tests::{Kind, isolated_for};
 use serde_json::json;
 
 use super::*;
@@ -15,7 +15,7 @@ const TAINT: &str = "example.com/network-pending";
 
 #[test]
 fn from_trial_to_uninstall() {
-    isolated_for(SLOW * 6, || {
+    isolated_cluster(SLOW * 6, || {
         let cluster = &strict_cluster();
         let [n1, n2] = &cluster.workers[..] else {
             panic!("two workers")

@@ -4,7 +4,8 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::ensure;
-use berth_tests::{Kind, isolated_for};
+use berth_integration::isolated_cluster;
+use berth_tests::Kind;
 
 use super::*;
 
@@ -21,7 +22,7 @@ struct Cost {
 #[test]
 #[ignore = "takes minutes; run it on demand"]
 fn five_thousand_nodes_cost_an_agent_what_three_do() {
-    isolated_for(SLOW * 10, || {
+    isolated_cluster(SLOW * 10, || {
         let cluster = Kubernetes::start(Kind::Flannel, 2);
         cluster.import_berth();
         start_dns(&cluster, &cluster.workers[1]);

@@ -83,6 +83,33 @@ fn an_expired_hold_is_ready_but_degraded_and_the_next_outage_holds_again() {
     });
 }
 
+/// In a pod the agent cannot see BIRD, for which the plugin may be holding pods.
+#[test]
+fn an_agent_that_cannot_see_bird_leaves_the_hold_clock_running() {
+    isolated(|| {
+        let cluster = Cluster::boot();
+        let mut calico = cluster.primary(Kind::CalicoIpip);
+        calico.until(Step::Block);
+        let web = cluster.pod("web").key("primary", "calico").wire();
+        web.call("ADD").set("waitSeconds", 0).refused();
+        let runs = || {
+            let names = files::names(files::STATE_DIR);
+            ensure!(
+                names.iter().any(|name| name.starts_with("hold-")),
+                "no clock"
+            );
+            Ok(())
+        };
+        std::fs::remove_file(berth_tests::bird::CONTROL).unwrap();
+        let agent = Agent::start();
+        eventually(|| agent.answers("/readyz", 200));
+        steadily(runs);
+
+        calico.finish();
+        eventually(|| runs().err().context("the clock still runs"));
+    });
+}
+
 #[test]
 fn other_modes_are_not_ready_yet_let_a_rollout_go_on() {
     isolated(|| {

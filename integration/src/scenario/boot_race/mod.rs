@@ -1,14 +1,19 @@
 //! Workers of a cluster reboot or join, with the primary, the agent and the pods starting in a
 //! seeded random order. The first worker stays up and holds a gateway pod.
 
+mod plan;
+mod tally;
+
+use std::env;
 use std::ops::Add;
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
-use std::{env, fmt};
 
 use berth_tests::poll::{PATIENCE, setting, stretched};
-use berth_tests::{Kind, eventually, eventually_within, in_parallel};
+use berth_tests::{eventually, eventually_within, in_parallel};
 
+use self::plan::{Move, plan};
+use self::tally::Tally;
 use super::{HOST_PORT, Timeline, look_up_source, true_source};
 use crate::berth::{Berth, TARGET, watching};
 use crate::containerd;
@@ -21,68 +26,16 @@ use crate::vm;
 use crate::workload::Workload;
 
 const TAINT: &str = "berth.cni/not-ready";
-const LONGEST_PAUSE_MS: u64 = 600;
 /// Short of `holdSeconds`, so that a gate that only times out fails the run.
 const POD_LIMIT: Duration = Duration::from_secs(150);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Boot {
+enum Boot {
     Reboot,
     /// With an empty disk and a new Node.
     Join,
     /// The same, with berth's start-up taint on the Node.
     TaintedJoin,
-}
-
-/// The faults in some boots.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Tally {
-    pub boots: u32,
-    /// A program that asked once got another address than the one that the gateway sees.
-    pub wrong_sources: u32,
-    /// The pod ran before the primary was ready.
-    pub early_pods: u32,
-    /// berth's agent found the primary ready before it was.
-    pub early_gates: u32,
-    /// The pod's hostPort did not answer once everything had started.
-    pub dead_ports: u32,
-    /// The pod's first packet to the gateway went unanswered.
-    pub first_calls_lost: u32,
-    /// The longest time from the later of kubelet's start and the primary's readiness to the pod's.
-    pub slowest_start: Duration,
-}
-
-impl Add for Tally {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        Self {
-            boots: self.boots + other.boots,
-            wrong_sources: self.wrong_sources + other.wrong_sources,
-            early_pods: self.early_pods + other.early_pods,
-            early_gates: self.early_gates + other.early_gates,
-            dead_ports: self.dead_ports + other.dead_ports,
-            first_calls_lost: self.first_calls_lost + other.first_calls_lost,
-            slowest_start: self.slowest_start.max(other.slowest_start),
-        }
-    }
-}
-
-impl fmt::Display for Tally {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{} boots: {} wrong sources, {} early pods, {} early gates, {} dead hostPorts, \
-             {} first calls lost, slowest start {:.1?}",
-            self.boots,
-            self.wrong_sources,
-            self.early_pods,
-            self.early_gates,
-            self.dead_ports,
-            self.first_calls_lost,
-            self.slowest_start
-        )
-    }
 }
 
 /// Runs every kind of boot without berth and then with it, and prints the counts. Requires faults
@@ -183,34 +136,6 @@ impl Races {
         });
         tallies.into_iter().fold(Tally::default(), Add::add)
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Move {
-    /// The primary takes its next stage.
-    Primary,
-    Agent,
-    /// containerd, kubelet and kube-proxy start.
-    Kubelet,
-    /// A program that needs its source address toward the gateway starts.
-    Lookup,
-    /// Nothing else happens until the pod has been started, held or refused.
-    Linger,
-}
-
-/// The moves of one boot, each after a pause. Round 0 takes the worst order, so that even a short
-/// run meets the faults: everything else comes before the primary's daemon, and the agent last.
-fn plan(kind: Kind, stages: usize, round: u32, seed: u64) -> Vec<(Duration, Move)> {
-    let mut random = fastrand::Rng::with_seed(seed << 32 | u64::from(round));
-    let before_daemon = if kind.name() == "flannel" { 1 } else { 2 };
-    let mut moves = vec![Move::Primary; stages];
-    let others = [Move::Kubelet, Move::Lookup, Move::Linger, Move::Agent];
-    moves.splice(before_daemon..before_daemon, others);
-    if round > 0 {
-        random.shuffle(&mut moves);
-    }
-    let pause = |next| (Duration::from_millis(random.u64(..LONGEST_PAUSE_MS)), next);
-    moves.into_iter().map(pause).collect()
 }
 
 struct Race<'a> {
