@@ -16,7 +16,7 @@ fn timeless(annotations: &Value, name: &str) -> Value {
 
 #[test]
 fn a_fabric_of_format_1_carries_on() {
-    isolated_for(SLOW * 3, || {
+    isolated_cluster(SLOW * 3, || {
         let world = World::start(Kind::Flannel, 2);
         let (api, node) = (&world.lab.api, &world.lab.nodes[0]);
         let boot_id = node.exec("cat /proc/sys/kernel/random/boot_id").text();
