@@ -1,8 +1,10 @@
 //! Which chain a runtime would run, and whose it is.
 
+use std::path::Path;
+
 use serde_json::Value;
 
-use super::config::{Config, Network, kind, takes_ports};
+use super::config::{Config, Network, flannels_subnet_file, kind, subnet_file, takes_ports};
 use super::folder::Folder;
 use super::mark::{self, DerivedFrom, InPlace};
 use super::wrappers::{self, Delegate};
@@ -30,6 +32,14 @@ impl Active {
 
     pub fn portmap(&self) -> Option<&Value> {
         self.plugins.iter().find(|entry| kind(entry) == PORTMAP)
+    }
+
+    /// Where flannel writes its lease, if berth's entry or flannel's names a place.
+    pub fn subnet_file(&self) -> Option<&Path> {
+        let named = self.berth().and_then(subnet_file);
+        named
+            .or_else(|| flannels_subnet_file(&self.plugins))
+            .map(Path::new)
     }
 
     /// Whether berth, rather than portmap or nobody, is given the pods' hostPorts.

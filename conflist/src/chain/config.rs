@@ -156,6 +156,14 @@ pub fn takes_ports(entry: &Value) -> bool {
         == Some(&Value::Bool(true))
 }
 
+pub fn subnet_file(entry: &Value) -> Option<&str> {
+    Some(text_field(entry, "subnetFile")).filter(|path| !path.is_empty())
+}
+
+pub fn flannels_subnet_file(plugins: &[Value]) -> Option<&str> {
+    subnet_file(plugins.first().filter(|entry| kind(entry) == "flannel")?)
+}
+
 /// A file's name without its extension.
 pub fn stem(name: &str) -> &str {
     name.rsplit_once('.').map_or(name, |(stem, _)| stem)

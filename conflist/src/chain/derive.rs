@@ -5,12 +5,11 @@ use std::path::PathBuf;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::config::{Config, Network, kind, spelling};
+use super::config::{Config, Network, flannels_subnet_file, kind, spelling};
 use super::mark::{self, DerivedFrom};
 use super::wrappers::EDITORS;
 use super::{BERTH, PORTMAP};
 use crate::entry::{Entry, PrimaryName};
-use crate::json;
 
 /// What the agent wants in the chain.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -74,16 +73,9 @@ impl Seat {
         });
         let wait_for = wait_for.filter(|links| !links.is_empty());
         let routes = Some(&settings.routes).filter(|routes| !routes.is_empty());
-        let flannel = plugins.first().filter(|entry| kind(entry) == "flannel");
-        let subnet_file = flannel.and_then(|entry| json::get(entry, "subnetFile"));
         for (key, value) in [
             ("primary", primary),
-            (
-                "subnetFile",
-                subnet_file
-                    .filter(|path| path.as_str().is_some_and(|path| !path.is_empty()))
-                    .cloned(),
-            ),
+            ("subnetFile", flannels_subnet_file(plugins).map(Value::from)),
             ("waitFor", wait_for.map(Value::from)),
             ("routes", routes.cloned().map(Value::from)),
         ] {

@@ -1,5 +1,7 @@
 //! flannel, and Canal, which is Calico's veths over flannel's routes.
 
+use std::path::Path;
+
 use berth_conflist::entry::PrimaryName;
 use berth_conflist::file;
 use ipnetwork::IpNetwork;
@@ -44,9 +46,14 @@ pub struct Lease {
 }
 
 impl Lease {
+    /// Where it is, given the chain's `subnetFile`.
+    pub fn file(named: Option<&Path>) -> &Path {
+        named.unwrap_or(Path::new(SUBNET_ENV))
+    }
+
     /// Empty while flannel has written none.
-    pub fn read() -> Self {
-        Self::parse(&file::read_lossy(SUBNET_ENV))
+    pub fn read(named: Option<&Path>) -> Self {
+        Self::parse(&file::read_lossy(Self::file(named)))
     }
 
     pub fn parse(text: &str) -> Self {

@@ -1,6 +1,7 @@
 //! Whether the kernel's route to a destination is the primary's, with the right source.
 
 use std::net::IpAddr;
+use std::path::Path;
 
 use berth_conflist::entry::PrimaryName;
 use ipnetwork::IpNetwork;
@@ -88,11 +89,19 @@ impl Hop {
 }
 
 impl Proof {
-    pub fn observe(primary: Option<&'static Primary>, tunnel_pending: Option<Pending>) -> Self {
+    pub fn observe(
+        primary: Option<&'static Primary>,
+        tunnel_pending: Option<Pending>,
+        subnet_file: Option<&Path>,
+    ) -> Self {
         let leased = primary.is_some_and(|primary| primary.signal == Signal::Lease);
         Self {
             primary,
-            lease: leased.then(Lease::read).unwrap_or_default(),
+            lease: if leased {
+                Lease::read(subnet_file)
+            } else {
+                Lease::default()
+            },
             tunnel_pending,
         }
     }

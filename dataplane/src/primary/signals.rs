@@ -8,7 +8,7 @@ use berth_conflist::entry::{Gate, PrimaryName};
 use nix::libc::RTPROT_KERNEL;
 
 use super::calico::Progress;
-use super::{Primary, Proof, SUBNET_ENV, Signal, bird, calico};
+use super::{Lease, Primary, Proof, Signal, bird, calico};
 use crate::netlink::{Family, Link, Result, RouteFilter, RouteSocket};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -199,7 +199,7 @@ impl Signals {
     fn canal_has_started(&self, routes: &mut RouteSocket) -> Result<bool> {
         let canal = Primary::of(PrimaryName::Canal);
         let is_routing = self.tunnels(canal).any(LinkState::is_ready)
-            || Proof::observe(Some(canal), None).has_direct_routes(routes)?;
+            || Proof::observe(Some(canal), None, None).has_direct_routes(routes)?;
         Ok(is_routing && Progress::ask_daemons() == Progress::Started)
     }
 
@@ -251,7 +251,7 @@ impl Primary {
 }
 
 fn subnet_file(gate: &Gate) -> &Path {
-    gate.subnet_file.as_deref().unwrap_or(Path::new(SUBNET_ENV))
+    Lease::file(gate.subnet_file.as_deref())
 }
 
 /// Asked for a kind whose module is not loaded, the kernel would list every link.

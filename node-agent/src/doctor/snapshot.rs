@@ -153,6 +153,7 @@ fn gate(node: &Observed) -> Gate {
     Gate {
         primary: live.and_then(Cni::of).and_then(Cni::primary),
         wait_for,
+        subnet_file: Some(node.subnet_file.clone()),
         ..Gate::default()
     }
 }

@@ -71,6 +71,7 @@ pub struct Observed {
     pub cidrs: Cidrs,
     /// flannel's, whether or not flannel still runs.
     pub lease: Lease,
+    pub subnet_file: PathBuf,
     /// What could not be read. The fields above then lack it.
     pub unread: Vec<Unread>,
     pub(super) index: Index,
@@ -102,9 +103,11 @@ impl Observed {
             true => Ok(Vec::new()),
             false => Inventory::open().and_then(|mut inventory| inventory.ipsets()),
         };
+        let active = folder.active();
+        let subnet_file = Lease::file(active.as_ref().and_then(Active::subnet_file)).to_owned();
         let mut node = Self {
             configs: folder.overview(),
-            active: folder.active(),
+            active,
             addresses: socket.addresses()?,
             policy_rules: socket.policy_rules()?,
             ipsets: note(&mut unread, Source::Ipsets, ipsets),
@@ -113,7 +116,8 @@ impl Observed {
             pods: note(&mut unread, Source::Pods, pods::list(&folders.cache)),
             files: BTreeSet::new(),
             cidrs: Cidrs::default(),
-            lease: Lease::read(),
+            lease: Lease::read(Some(&subnet_file)),
+            subnet_file,
             folders,
             runtime_config,
             links,
@@ -130,7 +134,12 @@ impl Observed {
             .into_iter()
             .chain(old)
             .filter_map(Cni::primary);
-        node.cidrs = Cidrs::discover(cidr_flags, &primaries.collect::<Vec<_>>(), &node.processes);
+        node.cidrs = Cidrs::discover(
+            cidr_flags,
+            &primaries.collect::<Vec<_>>(),
+            &node.subnet_file,
+            &node.processes,
+        );
         Ok(node)
     }
 

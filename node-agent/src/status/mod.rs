@@ -136,6 +136,12 @@ pub struct Chain {
     pub diff: Option<String>,
 }
 
+impl Chain {
+    pub fn subnet_file(&self) -> Option<&std::path::Path> {
+        self.active.as_ref()?.subnet_file()
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Pods {

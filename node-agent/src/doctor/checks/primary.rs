@@ -1,7 +1,6 @@
 //! Whether the primary is up, and still gives the source addresses that the agent published.
 
 use berth_dataplane::finding::Severity::{Error, Warning};
-use berth_dataplane::primary::SUBNET_ENV;
 
 use super::{Case, Code, Outcome, name_of, word};
 use crate::leftovers::{Cni, bridge_of};
@@ -61,7 +60,7 @@ pub fn readiness(case: &Case<'_>, outcome: &mut Outcome) {
             .filter(|(mtu, uplink)| *mtu < uplink.mtu)
     {
         let evidence = format!(
-            "its tunnel is gone: {SUBNET_ENV} leaves room for one ({mtu} of {}'s {} bytes), but there is no flannel link",
+            "its tunnel is gone: flannel's lease leaves room for one ({mtu} of {}'s {} bytes), but there is no flannel link",
             uplink.name, uplink.mtu
         );
         outcome.found(
@@ -89,7 +88,7 @@ pub fn readiness(case: &Case<'_>, outcome: &mut Outcome) {
                 Code::BridgeAddressStale,
                 Error,
                 format!("link {}", bridge.name),
-                format!("it has {}, but {SUBNET_ENV} gives this node {subnet}, so new pods fail to start", address.network),
+                format!("it has {}, but flannel's lease gives this node {subnet}, so new pods fail to start", address.network),
                 format!("ip address del {} dev {}, then delete the pods that have addresses in that range", address.network, word(&bridge.name)),
             );
         }

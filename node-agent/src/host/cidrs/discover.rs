@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use berth_conflist::entry::PrimaryName;
 use berth_conflist::file;
-use berth_dataplane::primary::{Lease, SUBNET_ENV};
+use berth_dataplane::primary::Lease;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -26,7 +26,12 @@ const RANCHER_SERVICES: &str = "10.43.0.0/16";
 
 impl Cidrs {
     /// What the flags give, or else what this node's files and processes say.
-    pub fn discover(flags: &CidrFlags, primaries: &[PrimaryName], processes: &[Process]) -> Self {
+    pub fn discover(
+        flags: &CidrFlags,
+        primaries: &[PrimaryName],
+        subnet_file: &Path,
+        processes: &[Process],
+    ) -> Self {
         let processes: Vec<_> = processes
             .iter()
             .filter(|process| process.is_root())
@@ -36,7 +41,7 @@ impl Cidrs {
             services: Ranges::given(&flags.service_cidr, "--service-cidr"),
         };
         for &primary in primaries {
-            cidrs.ask_primary(primary, &processes);
+            cidrs.ask_primary(primary, subnet_file, &processes);
         }
         for process in processes
             .iter()
@@ -95,11 +100,12 @@ impl Cidrs {
     }
 
     /// Only the primary in use is believed: an earlier one's settings may have outlived it.
-    fn ask_primary(&mut self, primary: PrimaryName, processes: &[&Process]) {
+    fn ask_primary(&mut self, primary: PrimaryName, subnet_file: &Path, processes: &[&Process]) {
         let (daemon, variables): (&str, &[&str]) = match primary {
             PrimaryName::Flannel | PrimaryName::Canal => {
-                for network in Lease::read().networks {
-                    self.pods.add(Some(&network.to_string()), SUBNET_ENV);
+                for network in Lease::read(Some(subnet_file)).networks {
+                    self.pods
+                        .add(Some(&network.to_string()), &subnet_file.to_string_lossy());
                 }
                 return;
             }

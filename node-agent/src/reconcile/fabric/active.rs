@@ -133,7 +133,7 @@ impl Active {
         socket: &mut RouteSocket,
         pass: &Pass<'_>,
     ) -> Result<()> {
-        let taken = Taken::observe(input, socket)?;
+        let taken = Taken::observe(input, &pass.facts.chain, socket)?;
         let (mut intents, mut obstacles) = (BTreeMap::new(), BTreeMap::new());
         for fabric in fabrics {
             let earlier = self.decided.fabrics.get(&fabric.name);
@@ -148,8 +148,7 @@ impl Active {
             obstacles.extend(obstacle.map(|obstacle| (fabric.name.clone(), obstacle)));
         }
         if let (Some(pod_cidrs), Some(_)) = (&input.pod_cidrs, &pass.facts.chain.source) {
-            let prefixes =
-                ranges::pod_prefixes(pass.facts.chain.primary, pod_cidrs, records, socket)?;
+            let prefixes = ranges::pod_prefixes(&pass.facts.chain, pod_cidrs, records, socket)?;
             self.forward.touched |= prefixes != self.decided.prefixes;
             self.decided.prefixes = prefixes;
         }

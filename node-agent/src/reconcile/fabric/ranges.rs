@@ -15,6 +15,7 @@ use ipnetwork::IpNetwork;
 use super::ids::NODE;
 use super::input::{Input, MAX_PREFIXES, Range};
 use crate::host::cidrs::{covers, overlap};
+use crate::status::Chain;
 
 /// Where kube-proxy in IPVS mode puts Services' addresses, external ones too.
 const IPVS_LINK: &str = "kube-ipvs0";
@@ -22,7 +23,7 @@ const IPVS_LINK: &str = "kube-ipvs0";
 /// Where this node's pods have their addresses: the blocks that the primary gave it, and each pod
 /// outside them, as under Weave or with an address that Calico borrowed from another node.
 pub fn pod_prefixes(
-    primary: Option<PrimaryName>,
+    chain: &Chain,
     pod_cidrs: &[IpNetwork],
     records: &[Record],
     socket: &mut RouteSocket,
@@ -32,8 +33,8 @@ pub fn pod_prefixes(
         .flat_map(|record| record.sandbox.ips())
         .collect();
     let is_used = |cidr: &IpNetwork| pods.iter().any(|pod| cidr.contains(*pod));
-    let blocks = match primary {
-        Some(PrimaryName::Flannel | PrimaryName::Canal) => Lease::read().subnets,
+    let blocks = match chain.primary {
+        Some(PrimaryName::Flannel | PrimaryName::Canal) => Lease::read(chain.subnet_file()).subnets,
         Some(PrimaryName::Calico) => calico_blocks(socket)?,
         Some(PrimaryName::Weave) => Vec::new(),
         // Not every primary goes by the Node's ranges; a pod in one shows that this one does.
@@ -62,7 +63,7 @@ pub struct Taken {
 }
 
 impl Taken {
-    pub fn observe(input: &Input, socket: &mut RouteSocket) -> Result<Self> {
+    pub fn observe(input: &Input, chain: &Chain, socket: &mut RouteSocket) -> Result<Self> {
         let mut ranges = input.ranges.clone().unwrap_or_default();
         let mut add = |cidrs: Vec<IpNetwork>, what: &str| {
             let what = what.to_owned();
@@ -71,7 +72,10 @@ impl Taken {
                 what: what.clone(),
             }));
         };
-        add(Lease::read().networks, "flannel's pod network");
+        add(
+            Lease::read(chain.subnet_file()).networks,
+            "flannel's pod network",
+        );
         add(
             input.pod_cidrs.clone().unwrap_or_default(),
             "the Node's pod range",

@@ -51,6 +51,7 @@ impl Readiness {
         let entry = chain.gate.clone();
         let mut gate = entry.clone().unwrap_or_default();
         gate.primary = gate.primary.or(chain.primary);
+        gate.subnet_file = chain.subnet_file().map(Path::to_owned);
         if self.primary != gate.primary {
             *self = Self {
                 primary: gate.primary,
@@ -105,7 +106,7 @@ impl Readiness {
         }
         let expected = || gate.wait_for.iter().filter(|name| primary.is_tunnel(name));
         let missing = expected().find_map(|name| signals.pending_link(name));
-        let proof = Proof::observe(Some(primary), missing);
+        let proof = Proof::observe(Some(primary), missing, gate.subnet_file.as_deref());
 
         let started = primary.has_signals() && signals.pending_of(gate).is_none();
         let ready = signals.tunnels(primary).filter(|link| link.is_ready());

@@ -189,3 +189,20 @@ fn a_broken_containerd_config_is_a_finding_and_stops_a_reset() {
         assert_eq!(doctor_with(&[RANGES, folders].concat())["healthy"], true);
     });
 }
+
+#[test]
+fn flannels_lease_is_read_where_its_entry_says() {
+    isolated(|| {
+        let _node = Healthy::boot(Kind::Flannel);
+        let (file, moved) = ("/etc/cni/net.d/10-flannel.conflist", "/run/snap.env");
+        let mut config: Value = serde_json::from_str(&files::read(file)).unwrap();
+        config["plugins"][0]["subnetFile"] = moved.into();
+        files::write(file, config.to_string());
+        fs::rename("/run/flannel/subnet.env", moved).unwrap();
+        expect_clean();
+        assert_eq!(
+            doctor_with(&[])["cidrs"]["pods"],
+            json!([{"cidr": primary::POD_CIDR, "source": moved}])
+        );
+    });
+}
