@@ -11,7 +11,7 @@ IN_VM := --config 'target.$(HOST).runner="$(CURDIR)/scripts/vm"'
 suites = $(addprefix --test=,$(basename $(notdir \
 	$(wildcard $(1:=/tests/*.rs)) $(patsubst %/main.rs,%,$(wildcard $(1:=/tests/*/main.rs))))))
 
-.PHONY: build test lint test-unit test-node test-integration test-vm test-liqo test-real test-install fuzz demo bench image dist manifest
+.PHONY: build test lint test-unit test-node test-integration test-vm test-liqo test-real test-install fuzz soak demo bench image dist manifest
 .NOTPARALLEL:
 
 build:
@@ -62,6 +62,7 @@ test-vm: build
 	scripts/tools base cni vm
 	$(CARGO_TEST) $(IN_VM) --test=plugin -- --include-ignored --skip=stand_ins:: --skip=exhaustively
 	$(CARGO_TEST) $(IN_VM) --test=agent -- --ignored in_vm
+	$(CARGO_TEST) $(IN_VM) --test=agent -- --ignored in_own_vm --test-threads=1
 
 test-liqo: build
 	scripts/tools base cni kubernetes vm
@@ -90,6 +91,11 @@ fuzz:
 	cargo fuzz run --dev --sanitizer none --features libfuzzer --target-dir ../target/fuzz \
 	$$target ../target/fuzz/corpus/$$target seeds/$$target -- -dict=words.dict -max_len=8192 \
 	-max_total_time=$(FUZZ_SECONDS) -rss_limit_mb=1024 -timeout=60 $(ARGS); done
+
+# Half an hour of churn against one agent, or BERTH_SOAK_SECONDS.
+soak: build
+	scripts/tools base cni
+	$(CARGO_TEST) --test=agent -- --ignored --nocapture soak::
 
 demo: build
 	scripts/tools base cni containerd

@@ -4,8 +4,8 @@ use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use berth_conflist::file;
 use berth_dataplane::STATE_DIR;
+use berth_dataplane::store::file;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -46,29 +46,26 @@ impl StateFile {
 
     /// The content, unless it is missing, damaged, or from another boot or version.
     pub fn read<T: DeserializeOwned>(&self) -> Option<T> {
-        let stored: Stored<T> = serde_json::from_slice(&fs::read(&self.path).ok()?).ok()?;
+        let stored: Stored<T> = serde_json::from_slice(&file::read(&self.path).ok()??).ok()?;
         (stored.version == VERSION && stored.boot_id == self.boot_id).then_some(stored.content)
     }
 
     /// Replaces the file atomically, if it differs.
     pub fn write(&self, content: &impl Serialize) -> io::Result<()> {
-        let mut bytes = serde_json::to_vec_pretty(&Stored {
+        let text = serde_json::to_string_pretty(&Stored {
             version: VERSION,
             boot_id: self.boot_id.clone(),
             content,
-        })?;
-        bytes.push(b'\n');
-        if fs::read(&self.path).is_ok_and(|current| current == bytes) {
+        })? + "\n";
+        if file::read(&self.path).is_ok_and(|current| current.as_deref() == Some(text.as_bytes())) {
             return Ok(());
         }
-        fs::create_dir_all(STATE_DIR)?;
-        fs::write(self.draft(), bytes)?;
-        fs::rename(self.draft(), &self.path)
+        file::replace(&self.path, &self.draft(), file::PUBLIC, text.as_bytes())
     }
 
     pub fn remove(&self) -> io::Result<()> {
-        file::remove_if_present(&self.draft())?;
-        file::remove_if_present(&self.path)
+        file::remove(&self.draft())?;
+        file::remove(&self.path)
     }
 
     /// One fixed name suffices, since the instance lock allows one writer.

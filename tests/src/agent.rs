@@ -136,6 +136,10 @@ impl Agent {
         self.process.pid()
     }
 
+    pub fn descriptors(&self) -> usize {
+        files::names(format!("/proc/{}/fd", self.pid())).len()
+    }
+
     pub fn is_running(&mut self) -> bool {
         self.process.is_running()
     }
@@ -156,6 +160,14 @@ impl Agent {
 impl Drop for Agent {
     fn drop(&mut self) {
         if thread::panicking() {
+            let threads = format!("/proc/{}/task", self.pid());
+            for thread in files::names(&threads) {
+                let stack = std::fs::read_to_string(format!("{threads}/{thread}/stack"));
+                eprintln!(
+                    "the agent's thread {thread} is in:\n{}",
+                    stack.unwrap_or_default()
+                );
+            }
             eprintln!("the agent's log:\n{}", self.log());
         }
     }

@@ -4,6 +4,8 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
+use nix::sys::stat::Mode;
+use nix::unistd::mkfifo;
 use serde_json::Value;
 
 use crate::isolate::{FIXTURES, REFERENCE};
@@ -14,6 +16,35 @@ pub const CACHE_DIR: &str = "/var/lib/cni/results";
 pub const STATE_DIR: &str = "/run/berth";
 /// Holds a file for each attachment.
 pub const RECORDS: &str = "/run/berth/attachments";
+
+/// Ways to ruin a file of berth's, each with words of the complaint that it draws.
+pub const DAMAGES: [(Damage, &str); 5] = [
+    (|path| replace(path, &read(path)[..20]), "EOF"),
+    (|path| replace(path, b"\xff\x00{"), "expected value"),
+    (
+        |path| replace(path, r#"{"version": 2, "shape": "new"}"#),
+        "format 2 is unknown",
+    ),
+    (
+        |path| in_place_of(path, |path| write(path.join("inner"), "")),
+        "not a regular file",
+    ),
+    (
+        |path| {
+            in_place_of(path, |path| {
+                mkfifo(path, Mode::S_IRWXU).expect("making a pipe")
+            })
+        },
+        "not a regular file",
+    ),
+];
+
+pub type Damage = fn(&Path);
+
+fn in_place_of(path: &Path, make: Damage) {
+    fs::remove_file(path).expect("removing a file");
+    make(path);
+}
 
 /// Writes in place, making the folder if need be.
 #[track_caller]

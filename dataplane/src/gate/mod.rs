@@ -57,9 +57,9 @@ pub fn wait(gate: &Gate, routes: &mut RouteSocket, state_dir: &Path) -> Result<(
     }
     let hold = Hold::new(gate, state_dir);
     let deadline = since_boot() + gate.wait;
-    let mut network = None;
+    let (mut network, mut release) = (None, None);
     while let Some(pending) = Signals::observe(gate, routes)?.pending(gate) {
-        let release = gate.hold.map(|limit| hold.start() + limit);
+        release = release.or_else(|| gate.hold.map(|limit| hold.hold(limit, deadline)));
         let now = since_boot();
         if release.is_some_and(|release| release <= now) {
             return Ok(());

@@ -27,6 +27,7 @@ pub use self::neighbour::{Mac, Neighbour, NeighbourTable};
 pub use self::netfilter::NetfilterSocket;
 pub use self::policy::{PolicyRule, Selector};
 pub use self::route::{Lookup, MAIN_TABLE, Route, RouteFilter, RouteKind};
+pub(crate) use self::socket::messages;
 pub use self::socket::{Error, Result};
 use self::socket::{Request, Socket};
 pub use self::vxlan::Vxlan;

@@ -209,7 +209,7 @@ impl Socket {
 }
 
 /// The messages of one datagram.
-pub(super) fn messages(
+pub(crate) fn messages(
     mut rest: &[u8],
 ) -> impl Iterator<Item = std::result::Result<NetlinkBuffer<&[u8]>, DecodeError>> {
     std::iter::from_fn(move || {

@@ -3,12 +3,12 @@
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
 
-use netlink_packet_core::{NetlinkBuffer, NlasIterator, parse_u32};
+use netlink_packet_core::parse_u32;
 use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
 use nix::libc;
 use nix::poll::{PollFd, PollFlags};
 
-use crate::netlink::attribute;
+use crate::netlink::{attribute, messages};
 
 const GROUPS: [u32; 7] = [
     libc::RTNLGRP_LINK,
@@ -74,7 +74,7 @@ impl Network {
         for _ in 0..MAX_READS {
             datagram.clear();
             match self.socket.recv(&mut datagram, 0) {
-                Ok(_) => changes.extend(messages(&datagram)),
+                Ok(_) => changes.extend(changes_in(&datagram)),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 Err(_) => changes.push(Change::Lost),
             }
@@ -94,22 +94,15 @@ pub(super) fn subscribe() -> io::Result<Socket> {
     Ok(socket)
 }
 
-fn messages(mut datagram: &[u8]) -> impl Iterator<Item = Change> {
-    std::iter::from_fn(move || {
-        if datagram.is_empty() {
-            return None;
-        }
-        let rest = std::mem::take(&mut datagram);
-        let Ok(message) = NetlinkBuffer::new_checked(rest) else {
-            return Some(Some(Change::Lost));
+fn changes_in(datagram: &[u8]) -> impl Iterator<Item = Change> {
+    messages(datagram).filter_map(|message| {
+        let Ok(message) = message else {
+            return Some(Change::Lost);
         };
-        let length = (message.length() as usize).next_multiple_of(4);
-        datagram = rest.get(length..).unwrap_or_default();
         let (kind, payload) = (message.message_type(), message.payload());
         let is_news = !is_bridge_port_state(kind, payload);
-        Some(is_news.then(|| change(kind, payload).unwrap_or(Change::Lost)))
+        is_news.then(|| change(kind, payload).unwrap_or(Change::Lost))
     })
-    .flatten()
 }
 
 /// A bridge announces each port again 15 s after it joins. Changes to the link come separately.
@@ -123,11 +116,8 @@ fn change(kind: u16, payload: &[u8]) -> Option<Change> {
         libc::RTM_NEWLINK | libc::RTM_DELLINK => index().map(Change::Link),
         libc::RTM_NEWADDR | libc::RTM_DELADDR => index().map(Change::Address),
         libc::RTM_NEWROUTE | libc::RTM_DELROUTE => {
-            let link = NlasIterator::new(payload.get(RTMSG_BYTES..)?)
-                .map_while(Result::ok)
-                .find(|attribute| attribute.kind() == libc::RTA_OIF)
-                .and_then(|attribute| parse_u32(attribute.value()).ok());
-            Some(Change::Route(link))
+            let link = attribute(payload.get(RTMSG_BYTES..)?, libc::RTA_OIF);
+            Some(Change::Route(link.and_then(|link| parse_u32(link).ok())))
         }
         libc::RTM_NEWRULE | libc::RTM_DELRULE => Some(Change::Rule),
         libc::RTM_NEWNEIGH | libc::RTM_DELNEIGH | libc::RTM_GETNEIGH => index().map(Change::Detail),

@@ -1,98 +1,37 @@
-//! A listener that slow or idle clients cannot fill.
+//! A server that slow or idle clients cannot fill.
 
 use std::collections::VecDeque;
-use std::io;
-use std::net::{Shutdown, SocketAddr};
-use std::pin::Pin;
-use std::sync::{Arc, Weak};
-use std::task::{Context, Poll};
 
+use axum::Router;
 use axum::serve::Listener;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::{TcpListener, TcpStream};
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use tokio::net::TcpListener;
+use tokio::task::JoinHandle;
 
 /// Past this, each new connection closes the oldest, so that a probe always gets in.
 const MAX_CONNECTIONS: usize = 64;
+const MAX_HEAD_BYTES: usize = 32 * 1024;
 
-pub struct Bounded {
-    listener: TcpListener,
-    open: VecDeque<Weak<socket2::Socket>>,
-}
-
-pub struct Connection {
-    stream: TcpStream,
-    /// A second handle on the socket, by which the listener can end the connection.
-    _handle: Arc<socket2::Socket>,
-}
-
-impl Bounded {
-    pub fn new(listener: TcpListener) -> Self {
-        Self {
-            listener,
-            open: VecDeque::new(),
+pub async fn serve(mut listener: TcpListener, router: Router) {
+    let mut http = http1::Builder::new();
+    // With a timer, hyper waits 30 s for a request's head.
+    http.timer(TokioTimer::new()).max_buf_size(MAX_HEAD_BYTES);
+    let mut open = VecDeque::<JoinHandle<_>>::new();
+    loop {
+        let (stream, _) = Listener::accept(&mut listener).await;
+        open.retain(|connection| !connection.is_finished());
+        if open.len() >= MAX_CONNECTIONS
+            && let Some(oldest) = open.pop_front()
+        {
+            oldest.abort();
         }
-    }
-}
-
-impl Listener for Bounded {
-    type Io = Connection;
-    type Addr = SocketAddr;
-
-    async fn accept(&mut self) -> (Connection, SocketAddr) {
-        loop {
-            // Lets connections be served, and closed ones be dropped, during a flood.
-            tokio::task::yield_now().await;
-            let (stream, peer) = Listener::accept(&mut self.listener).await;
-            let Ok(handle) = socket2::SockRef::from(&stream).try_clone().map(Arc::new) else {
-                continue;
-            };
-            self.open.retain(|handle| handle.strong_count() > 0);
-            if self.open.len() >= MAX_CONNECTIONS
-                && let Some(oldest) = self.open.pop_front().and_then(|handle| handle.upgrade())
-            {
-                // Fails only if the client has gone already.
-                let _ = oldest.shutdown(Shutdown::Both);
-            }
-            self.open.push_back(Arc::downgrade(&handle));
-            return (
-                Connection {
-                    stream,
-                    _handle: handle,
-                },
-                peer,
-            );
-        }
-    }
-
-    fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.listener.local_addr()
-    }
-}
-
-impl AsyncRead for Connection {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(cx, buffer)
-    }
-}
-
-impl AsyncWrite for Connection {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(cx, bytes)
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(cx)
+        let service = TowerToHyperService::new(router.clone());
+        open.push_back(tokio::spawn(
+            http.serve_connection(TokioIo::new(stream), service),
+        ));
+        // Lets connections be served, and closed ones be dropped, during a flood.
+        tokio::task::yield_now().await;
     }
 }

@@ -20,14 +20,14 @@ use crate::status::{REPORT_STALE, Status};
 const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 const STALLED: &str = "the agent's loop has stalled\n";
 
-pub async fn serve(listener: TcpListener, channels: Channels) -> std::io::Result<()> {
+pub async fn serve(listener: TcpListener, channels: Channels) {
     let router = Router::new()
         .route("/healthz", get(healthz))
         .route("/readyz", get(readyz))
         .route("/status", get(status))
         .route("/metrics", get(metrics))
         .with_state(channels);
-    axum::serve(listener::Bounded::new(listener), router).await
+    listener::serve(listener, router).await;
 }
 
 /// The last status, unless the loop has stalled and it may be false by now.

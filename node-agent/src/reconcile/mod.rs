@@ -6,6 +6,7 @@ pub mod fabric;
 pub mod liqo;
 pub mod paths;
 mod pods;
+mod retry;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;

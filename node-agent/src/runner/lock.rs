@@ -1,11 +1,12 @@
 //! One agent, or one `install` or `uninstall`, per node.
 
 use std::fs::{self, File, TryLockError};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, bail};
-use berth_dataplane::STATE_DIR;
+use anyhow::{anyhow, bail};
+use berth_dataplane::{STATE_DIR, store};
 
 /// Held until dropped, or until the process ends in any way.
 pub struct InstanceLock {
@@ -19,17 +20,15 @@ impl InstanceLock {
 
     pub fn take() -> anyhow::Result<Self> {
         let path = Path::new(STATE_DIR).join(Self::FILE);
-        let context = || {
-            format!(
-                "cannot lock {} (berth-agent must run as root)",
-                path.display()
-            )
+        let failed = |error: io::Error| {
+            let hint = match error.kind() {
+                ErrorKind::PermissionDenied => " (berth-agent must run as root)",
+                _ => "",
+            };
+            anyhow!(error).context(format!("cannot lock {}{hint}", path.display()))
         };
         loop {
-            fs::create_dir_all(STATE_DIR).with_context(context)?;
-            let mut options = File::options();
-            let file = options.create(true).append(true).mode(0o600).open(&path);
-            let file = file.with_context(context)?;
+            let file = store::file::open_lock(&path).map_err(failed)?;
             match file.try_lock() {
                 Ok(()) if is_at(&file, &path) => return Ok(Self { file, path }),
                 // The last holder removed the file between the open and the lock.
@@ -39,7 +38,7 @@ impl InstanceLock {
                      stop it first, or change its mode",
                     path.display()
                 ),
-                Err(TryLockError::Error(error)) => return Err(error).with_context(context),
+                Err(TryLockError::Error(error)) => return Err(failed(error)),
             }
         }
     }
@@ -47,7 +46,11 @@ impl InstanceLock {
     /// Takes the lock again if someone has deleted its file.
     pub fn renew(&mut self) -> anyhow::Result<()> {
         if !is_at(&self.file, &self.path) {
-            *self = Self::take()?;
+            match Self::take() {
+                // Where the file cannot be made, no rival can make it either.
+                Err(error) if error.is::<io::Error>() => tracing::debug!("{error:#}"),
+                taken => *self = taken?,
+            }
         }
         Ok(())
     }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use berth_dataplane::finding::{Finding, Severity};
 use berth_dataplane::watch::{Change, Folders};
+use nix::libc::{EMFILE, ENOSPC};
 
 use crate::reconcile::Cause;
 
@@ -14,6 +15,8 @@ const DEBOUNCE: Duration = Duration::from_millis(2);
 /// The pause between passes under a storm of events.
 const REST: Duration = Duration::from_millis(10);
 const FIRST_RETRY: Duration = Duration::from_millis(50);
+/// The end of a fault, such as a full disk, raises no event.
+const LONGEST_RETRY: Duration = Duration::from_secs(10);
 /// How often folders are read when inotify is not to be had.
 const POLL: Duration = Duration::from_secs(1);
 
@@ -95,13 +98,12 @@ impl Schedule {
         (causes, std::mem::take(&mut self.changes))
     }
 
-    /// Ends a pass. One that failed is retried, ever later, up to its resync.
+    /// Ends a pass. One that failed is retried, ever later.
     pub fn end(&mut self, now: Instant, again: Option<Instant>, failed: bool) {
         self.rested = now + REST;
         self.timer = again;
         if failed {
-            let longest = self.resync.saturating_duration_since(now);
-            self.retry = (self.retry * 2).min(longest).max(FIRST_RETRY);
+            self.retry = (self.retry * 2).clamp(FIRST_RETRY, LONGEST_RETRY);
             self.resync = now + self.retry;
         } else {
             self.retry = Duration::ZERO;
@@ -118,16 +120,38 @@ impl Schedule {
                 None
             }
             Err(error) => {
+                // The kernel's words for these speak of disks and of open files.
+                let cause = match error.raw_os_error() {
+                    Some(ENOSPC) => "no inotify watches are left".to_owned(),
+                    Some(EMFILE) => "no inotify instances or descriptors are left".to_owned(),
+                    _ => error.to_string(),
+                };
                 self.causes.insert(Cause::Files);
                 self.timer = Some(self.timer.map_or(now + POLL, |timer| timer.min(now + POLL)));
                 Some(Finding::new(
                     "folders-polled",
                     Severity::Info,
                     "inotify",
-                    format!("cannot watch folders ({error}), so they are read every second"),
+                    format!("cannot watch folders ({cause}), so they are read every second"),
                     "raise fs.inotify.max_user_instances and fs.inotify.max_user_watches",
                 ))
             }
         };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pass_that_has_long_failed_is_still_retried_soon() {
+        let mut schedule = Schedule::new(Instant::now());
+        for _ in 0..20 {
+            let now = schedule.due();
+            schedule.begin(now, Duration::from_secs(300));
+            schedule.end(now, None, true);
+            assert!((FIRST_RETRY..=LONGEST_RETRY).contains(&(schedule.due() - now)));
+        }
     }
 }

@@ -3,6 +3,7 @@
 mod chain;
 mod doctor;
 mod fabric;
+mod faults;
 mod firewall;
 mod formats;
 mod limits;

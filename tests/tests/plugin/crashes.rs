@@ -117,20 +117,3 @@ fn damaged_or_lost_records_stop_neither_add_nor_del() {
         }
     });
 }
-
-#[test]
-fn pods_start_and_stop_when_run_is_full() {
-    on_node(|node| {
-        fs::create_dir(files::STATE_DIR).unwrap();
-        isolate::mount_new("tmpfs", files::STATE_DIR, "size=64k");
-        let web = node.pod("web").ports([tcp(PORT)]).start();
-        let filler = format!("{}/filler", files::STATE_DIR);
-        fs::write(filler, [0; 100_000]).unwrap_err();
-        let late = node.pod("late").ports([tcp(8081)]).start();
-        node.client.expect(&late, NODE, 8081);
-        for pod in [late, web] {
-            del(&pod).ok();
-            pod.is_forgotten().unwrap();
-        }
-    });
-}

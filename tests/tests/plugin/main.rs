@@ -9,6 +9,7 @@ mod coexistence;
 mod conditions;
 mod crashes;
 mod drivers;
+mod faults;
 mod gate;
 mod host_side;
 mod ports;

@@ -13,8 +13,8 @@ use berth_conflist::file::remove_if_present;
 use berth_dataplane::finding::{Finding, Severity};
 
 use super::report;
-use super::retry::Retry;
 use crate::host::folders::{Folders, is_executable};
+use crate::reconcile::retry::Retry;
 use crate::reconcile::{Pass, Patience};
 use crate::status::Event;
 

@@ -3,7 +3,6 @@
 mod binary;
 mod remove;
 mod report;
-mod retry;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -14,13 +13,13 @@ use berth_conflist::chain::{
 use berth_conflist::entry::Entry;
 use serde_json::json;
 
+use super::retry::Retry;
 use super::{Cause, Pass, Patience, Reconciler};
 use crate::config::Mode;
 use crate::host::folders::Folders;
 use crate::status::{self, Event};
 use binary::Binary;
 pub use report::rival;
-use retry::Retry;
 
 /// The reason of the event that follows a change of the config folder.
 pub const CHANGED: &str = "ChainChanged";

@@ -14,15 +14,15 @@ use std::time::Duration;
 use anyhow::Context;
 use berth_conflist::cache;
 use berth_conflist::chain::{self, BERTH, Folder, PORTMAP};
-use berth_conflist::file::remove_if_present;
 use berth_dataplane::STATE_DIR;
 use berth_dataplane::finding::{Finding, Severity};
+use berth_dataplane::store::file;
 
 use super::binary::{self, Binary};
-use super::retry::Retry;
 use super::{ROUNDS, apply};
 use crate::host::folders::Folders;
 use crate::output::abridge;
+use crate::reconcile::retry::Retry;
 use crate::reconcile::{Pass, pods};
 use crate::runner::InstanceLock;
 use crate::status::Event;
@@ -196,15 +196,10 @@ fn awaited_by_pods(folders: &Folders) -> Option<Finding> {
 
 /// The agent's lock, and with it the folder, goes as the agent ends.
 fn empty_state_folder() -> anyhow::Result<()> {
-    let context = |path: &Path| format!("cannot remove {}", path.display());
     let entries = fs::read_dir(STATE_DIR).into_iter().flatten().flatten();
     for entry in entries.filter(|entry| entry.file_name() != InstanceLock::FILE) {
         let path = entry.path();
-        match entry.file_type() {
-            Ok(kind) if kind.is_dir() => fs::remove_dir_all(&path),
-            _ => remove_if_present(&path),
-        }
-        .with_context(|| context(&path))?;
+        file::remove(&path).with_context(|| format!("cannot remove {}", path.display()))?;
     }
     Ok(())
 }

@@ -111,10 +111,11 @@ impl Active {
         let records = node.records();
         let socket = &mut node.kernel.routes;
         self.decide(fabrics, input, &records, socket, pass)?;
-        if pass.mode != Mode::Observe {
-            file.write(&self.decided)
-                .context("cannot write the fabrics' file")?;
-        }
+        // A full `/run` must not leave a fabric's networks to the default route.
+        let stored = match pass.mode {
+            Mode::Observe => Ok(()),
+            _ => (file.write(&self.decided)).context("cannot write the fabrics' file"),
+        };
         let own = self.keep_own(input, socket, pass);
         let hosted = self.keep_hosted(input, &records, socket, pass);
         // An observer publishes what is built, which is what was last written.
@@ -122,7 +123,7 @@ impl Active {
             Mode::Observe => file.read().as_ref().and_then(Decided::member),
             _ => self.decided.member(),
         };
-        own.and(hosted)
+        own.and(hosted).and(stored)
     }
 
     fn decide(

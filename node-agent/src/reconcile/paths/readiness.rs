@@ -70,7 +70,7 @@ impl Readiness {
         let pending = signals.pending(&gate);
         let entry = entry.unwrap_or(gate);
         let held = signals.pending(&entry).is_some();
-        let hold_expired = self.follow_hold(&entry, held, signals.is_partial)?;
+        let hold_expired = self.follow_hold(&entry, held, signals.is_partial, pass);
         let primary = status::Primary {
             name: self.primary,
             ready: pending.is_none(),
@@ -125,19 +125,30 @@ impl Readiness {
 
     /// Resets the hold clock when an outage ends, and says whether it has run out.
     /// After a `partial` look the plugin may still be holding pods, and its clock must run on.
-    fn follow_hold(&mut self, gate: &Gate, held: bool, partial: bool) -> anyhow::Result<bool> {
+    fn follow_hold(&mut self, gate: &Gate, held: bool, partial: bool, pass: &mut Pass<'_>) -> bool {
         let hold = Hold::new(gate, Path::new(STATE_DIR));
-        if !held && !partial {
-            hold.reset()?;
-        }
+        let mut kept = match (held, partial) {
+            (true, _) => hold.confirm(),
+            (false, true) => Ok(()),
+            (false, false) => hold.reset(),
+        };
         let release = gate.hold.zip(held.then(|| hold.since()).flatten());
         // The clock of a gate that the chain no longer has would cut short a later outage.
         if let Some(earlier) = self.hold.replace(hold)
             && self.hold.as_ref() != Some(&earlier)
         {
-            earlier.reset()?;
+            kept = kept.and(earlier.reset());
         }
-        Ok(release.is_some_and(|(limit, since)| since + limit <= since_boot()))
+        if let Err(error) = kept {
+            pass.finding(Finding::new(
+                "hold-unkept",
+                Severity::Warning,
+                STATE_DIR,
+                format!("the hold clock cannot be changed ({error}), so a hold may be cut short"),
+                "make room in /run, or make it writable; the agent keeps trying",
+            ));
+        }
+        release.is_some_and(|(limit, since)| since + limit <= since_boot())
     }
 }
 

@@ -51,7 +51,10 @@ impl SourcesFile {
             device: path.device.clone(),
         };
         let paths = paths.iter().map(source).collect();
-        (self.0.write(&Sources { paths }))
+        let sources = Sources { paths };
+        let write = || self.0.write(&sources);
+        // No file is better than one that is no longer true, and its room may do for the new one.
+        (write().or_else(|_| self.0.remove().and_then(|()| write())))
             .with_context(|| format!("cannot write {}", self.0.path().display()))
     }
 

@@ -69,9 +69,10 @@ pub fn take_over_ports(
                 policy: joined.entry.policy.clone(),
                 ..record.clone()
             };
-            roster.store.write(record.owner.as_str(), &record)?;
-            pass.event(event("Adopted", &record, "berth now maps its hostPorts"));
-            owners.push(record.owner);
+            if roster.save(&record, pass) {
+                pass.event(event("Adopted", &record, "berth now maps its hostPorts"));
+                owners.push(record.owner);
+            }
         }
     }
     roster.refresh()?;
@@ -173,17 +174,21 @@ impl Strays {
         }
         let _lock = roster.lock()?;
         let released = roster.store.released()?;
-        for Stray { record, .. } in self.0.extract_if(.., |stray| is_adoptable(stray)) {
-            if roster.get(&record.owner).is_none() && !released.contains(record.owner.digest()) {
-                roster.store.write(record.owner.as_str(), &record)?;
-                pass.event(event(
-                    "Adopted",
-                    &record,
-                    "it started without berth, and was adopted",
-                ));
-                adopted.insert(record.owner);
+        self.0.retain(|stray @ Stray { record, .. }| {
+            if !is_adoptable(stray) {
+                return true;
             }
-        }
+            if roster.get(&record.owner).is_some() || released.contains(record.owner.digest()) {
+                return false;
+            }
+            let is_saved = roster.save(record, pass);
+            if is_saved {
+                let what = "it started without berth, and was adopted";
+                pass.event(event("Adopted", record, what));
+                adopted.insert(record.owner.clone());
+            }
+            !is_saved
+        });
         roster.refresh()?;
         Ok(adopted)
     }
@@ -203,6 +208,11 @@ fn modified(path: &Path) -> Option<SystemTime> {
     fs::metadata(path).and_then(|file| file.modified()).ok()
 }
 
+/// A file from the future predates a step of the clock, so it counts as the oldest.
+fn age(written: SystemTime) -> Duration {
+    written.elapsed().unwrap_or(Duration::MAX)
+}
+
 fn record(cached: &Cached, written: SystemTime, joined: Option<&Joined>) -> Record {
     let mut request = Request::from(cached);
     if !joined.is_some_and(|joined| joined.maps_ports) {
@@ -210,7 +220,7 @@ fn record(cached: &Cached, written: SystemTime, joined: Option<&Joined>) -> Reco
     }
     Record {
         // A pod claimed its ports when it started, not now.
-        claimed: since_boot().saturating_sub(written.elapsed().unwrap_or_default()),
+        claimed: since_boot().saturating_sub(age(written)),
         portmap_ran: cached.portmap().is_some(),
         ..Record::new(
             request,

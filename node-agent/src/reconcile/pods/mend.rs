@@ -54,8 +54,12 @@ pub fn routes(
     let is_changing = wanted != record.routes;
     let mut record = record.clone();
     // A record lists routes whenever the pod may have some, so that DEL and removal look there.
-    if is_changing && !wanted.is_empty() {
-        set_routes(roster, &mut record, &wanted, pass)?;
+    if is_changing
+        && !wanted.is_empty()
+        && !set_routes(roster, &mut record, &wanted, pass)?
+        && record.routes.is_empty()
+    {
+        return Ok(());
     }
     if let Some(fault) = findings::pod_routes(&record, &steps) {
         if !repair(roster, &mut pod.socket, &record, &steps, &fault, pass)? {
@@ -93,19 +97,26 @@ pub fn failure(record: &Record, error: &anyhow::Error) -> Finding {
     )
 }
 
+/// False if the record could not be written.
 fn set_routes(
     roster: &Roster,
     record: &mut Record,
     routes: &[Route],
-    pass: &Pass<'_>,
-) -> anyhow::Result<()> {
+    pass: &mut Pass<'_>,
+) -> anyhow::Result<bool> {
     if pass.mode == Mode::Manage
         && let Some(_lock) = roster.lock_for(record)?
     {
-        record.routes = routes.to_vec();
-        roster.store.write(record.owner.as_str(), record)?;
+        let changed = Record {
+            routes: routes.to_vec(),
+            ..record.clone()
+        };
+        if !roster.save(&changed, pass) {
+            return Ok(false);
+        }
+        *record = changed;
     }
-    Ok(())
+    Ok(true)
 }
 
 /// Applies `steps` unless a DEL has come first, and says whether it did.

@@ -292,7 +292,9 @@ impl Pods {
         });
         Scope {
             everything,
-            settings: pass.causes.contains(&Cause::Facts) || pass.causes.contains(&Cause::Resync),
+            settings: [Cause::Facts, Cause::Resync, Cause::Timer]
+                .iter()
+                .any(|cause| pass.causes.contains(cause)),
             files: pass.causes.contains(&Cause::Files),
             links: links.collect(),
             namespaces: namespaces.collect(),

@@ -98,7 +98,7 @@ impl Monitors {
                 }
                 Touched::Table(table) => heard.portmap |= table == portmap::TABLE,
                 Touched::NewChain { chain, .. } => heard.portmap |= chain.starts_with("CNI-DN-"),
-                Touched::Anything => heard.table = true,
+                Touched::Anything => (heard.table, heard.portmap) = (true, true),
             });
         }
         if let Ok(pods) = &mut self.pods {

@@ -1,5 +1,6 @@
 //! The records, and what the kernel says of their sandboxes.
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use berth_dataplane::STATE_DIR;
@@ -9,12 +10,16 @@ use berth_dataplane::netlink::Kernel;
 use berth_dataplane::sandbox::{Census, Liveness};
 use berth_dataplane::store::{self, Lock, Stamp, Store};
 
+use crate::reconcile::Pass;
+use crate::reconcile::retry::Retry;
+
 pub struct Roster {
     pub store: Store,
     /// Never older than a record that has a liveness.
     pub census: Census,
     entries: BTreeMap<String, Entry>,
     has_changed: bool,
+    retry: RefCell<Retry>,
 }
 
 struct Entry {
@@ -31,6 +36,7 @@ impl Roster {
             census: Census::default(),
             entries: BTreeMap::new(),
             has_changed: true,
+            retry: RefCell::default(),
         }
     }
 
@@ -74,6 +80,23 @@ impl Roster {
         let lock = self.store.lock()?;
         let current: Option<Record> = self.store.read(record.owner.as_str())?;
         Ok((current.as_ref() == Some(record)).then_some(lock))
+    }
+
+    /// Writes `record` under the node lock, and says whether it could. A failure is reported and
+    /// retried, and keeps no other pod from its repairs.
+    pub fn save(&self, record: &Record, pass: &mut Pass<'_>) -> bool {
+        let write = |_: &mut Pass<'_>| Ok(self.store.write(record.owner.as_str(), record)?);
+        let saved = self.retry.borrow_mut().attempt(pass, write);
+        if let Err(error) = &saved {
+            pass.finding(Finding::new(
+                "record-unwritten",
+                Severity::Warning,
+                record.to_string(),
+                format!("berth cannot keep its ports and routes, as it cannot write {error}"),
+                "make room in /run, or make it writable; the agent keeps trying",
+            ));
+        }
+        saved.is_ok()
     }
 
     /// Takes a census and judges every sandbox by it. Returns the owners not judged before.

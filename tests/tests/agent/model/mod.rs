@@ -3,6 +3,7 @@
 //!
 //! `BERTH_SEED` and `BERTH_STEPS` choose another or a longer history.
 
+mod soak;
 mod world;
 
 use std::env;

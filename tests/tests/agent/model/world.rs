@@ -95,6 +95,10 @@ impl<'a> World<'a> {
         }
     }
 
+    pub fn pods(&self) -> usize {
+        self.live.len()
+    }
+
     /// Anything but a start or an end of the agent.
     pub fn step(&mut self) {
         self.history.steps += 1;

@@ -9,20 +9,20 @@ use berth_tests::*;
 use serde_json::{Value, json};
 
 /// A node whose primary is up. The agent, when it comes, gives pods a route to [`REMOTE`].
-fn node_with(kind: Kind) -> Cluster {
+pub fn node_with(kind: Kind) -> Cluster {
     let node = Cluster::boot();
     node.primary(kind).finish();
     agent::configure(&json!({"routes": [{"dst": "10.71.0.0/16", "mtu": 1340}]}));
     node
 }
 
-fn join() -> Agent {
+pub fn join() -> Agent {
     let agent = Agent::start();
     eventually(|| agent.answers("/readyz", 200));
     agent
 }
 
-fn has_route(pod: &Pod) -> Result<()> {
+pub fn has_route(pod: &Pod) -> Result<()> {
     let route = pod.route_to(REMOTE);
     ensure!(
         route["dst"] == "10.71.0.0/16" && route["metrics"][0]["mtu"] == 1340,
@@ -31,11 +31,11 @@ fn has_route(pod: &Pod) -> Result<()> {
     Ok(())
 }
 
-fn serves(node: &Node, owner: &Host, port: u16) -> Result<String> {
+pub fn serves(node: &Node, owner: &Host, port: u16) -> Result<String> {
     node.client.reaches(owner, Proto::Tcp, NODE, port)
 }
 
-fn finding(agent: &Agent, code: &str) -> Result<Value> {
+pub fn finding(agent: &Agent, code: &str) -> Result<Value> {
     let status = agent.status()?;
     let mut findings = status["findings"].as_array().into_iter().flatten();
     let found = findings.find(|finding| finding["code"] == code).cloned();

@@ -103,21 +103,3 @@ fn a_pod_target_without_kubernetes_is_listed_and_explained() {
         eventually(|| broken(&agent, None, "no running pod"));
     });
 }
-
-#[test]
-fn without_inotify_files_are_polled() {
-    isolated(|| {
-        let cluster = Cluster::boot();
-        cluster.primary(Kind::Flannel).finish();
-        files::write(CONFIG, named("first"));
-        // A user namespace has an inotify limit of its own.
-        let mut command = std::process::Command::new("unshare");
-        let script = "echo 0 >/proc/sys/user/max_inotify_watches && exec \"$@\"";
-        let inner = agent::command(&["run"]);
-        command.args(["--map-root-user", "sh", "-c", script, "-"]);
-        let agent = Agent::start_with(command.arg(inner.get_program()).args(inner.get_args()));
-        eventually(|| finding(&agent, "folders-polled"));
-        files::write(CONFIG, named("second"));
-        eventually(|| path_has(&agent, "second", &json!({"destination": TARGET})));
-    });
-}

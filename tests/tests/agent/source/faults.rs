@@ -1,6 +1,6 @@
 //! Paths that break, and faults that operators have reported.
 
-use berth_tests::{NODE, Node, PEER, ROUTER, Step, Wiring, isolated, settles, steadily};
+use berth_tests::{NODE, Netlink, Node, PEER, ROUTER, Step, Wiring, isolated, settles, steadily};
 use nix::sys::signal::Signal;
 
 use super::*;
@@ -192,15 +192,9 @@ fn a_change_whose_event_was_lost_is_found() {
     isolated(|| {
         let (cluster, mut flannel, mut agent) = proven_node(Kind::Flannel);
         agent.signal(Signal::SIGSTOP);
-        let flood =
-            (0..5000).map(|n| format!("route add 172.16.{}.{}/32 dev eth0\n", n / 250, n % 250));
-        cluster.ip(&(flood.collect::<String>() + "route del 10.244.1.0/24"));
-        let sockets = files::read("/proc/net/netlink");
-        let drops = |line: &str| line.split_whitespace().nth(8)?.parse::<u32>().ok();
-        assert!(
-            sockets.lines().any(|line| drops(line) > Some(0)),
-            "nothing overran"
-        );
+        Netlink::Route.flood(&cluster);
+        assert!(Netlink::Route.overrun_sockets() > 0, "nothing overran");
+        cluster.ip("route del 10.244.1.0/24");
         agent.signal(Signal::SIGCONT);
 
         eventually(|| broken(&agent, Some(TUNNEL), "default via"));

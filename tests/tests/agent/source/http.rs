@@ -1,7 +1,5 @@
 //! The endpoints.
 
-use std::io::Write;
-use std::net::TcpStream;
 use std::process::Command;
 
 use berth_tests::{Running, isolated};
@@ -40,24 +38,5 @@ fn metrics_follow_the_status_and_pass_promtool() {
             "{lint}"
         );
         agent.answers("/other", 404).unwrap();
-    });
-}
-
-#[test]
-fn clients_that_never_finish_shut_nobody_out() {
-    isolated(|| {
-        let (_cluster, _, agent) = proven_node(Kind::Flannel);
-        let stall = |_| {
-            let mut stream = TcpStream::connect(agent::LISTEN).unwrap();
-            stream.write_all(b"GET /status HT").unwrap();
-            stream
-        };
-        let _stalled: Vec<TcpStream> = (0..300).map(stall).collect();
-        agent.answers("/readyz", 200).unwrap();
-        eventually(|| {
-            let open = files::names(format!("/proc/{}/fd", agent.pid())).len();
-            ensure!(open < 200, "{open} descriptors are open");
-            Ok(())
-        });
     });
 }

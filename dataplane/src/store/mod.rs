@@ -1,22 +1,23 @@
 //! Records of wanted state, which die with the boot, and the lock that their writers share.
 
+pub mod file;
+
 use std::collections::HashSet;
-use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
-use berth_conflist::file::{self, remove_if_present};
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
+
+use self::file::if_present;
 
 /// The format of a record's file.
 const VERSION: u32 = 1;
-/// More than the largest call makes.
-const MAX_RECORD_MIB: u64 = 2 * file::MAX_CALL_MIB;
 /// Far longer than any writer needs, so the lock is given up on only if its holder is frozen.
 const LOCK_PATIENCE: Duration = Duration::from_secs(10);
 /// Each of the two logs holds about 4,000 names.
@@ -66,7 +67,7 @@ impl Store {
 
     pub fn lock(&self) -> Result<Lock> {
         let path = self.folder.join(LOCK);
-        let file = create(&path, OpenOptions::new().append(true))?;
+        let file = file::open_lock(&path).map_err(at(&path))?;
         if file.try_lock().is_ok() {
             return Ok(Lock(file));
         }
@@ -82,49 +83,29 @@ impl Store {
 
     pub fn read<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
         let path = self.records_folder().join(name);
-        let Some(bytes) = if_present(file::read(&path, MAX_RECORD_MIB)).map_err(at(&path))? else {
-            return Ok(None);
-        };
-        let read = match serde_json::from_slice(&bytes) {
-            Ok(Versioned {
-                version: VERSION,
-                record,
-            }) => Ok(Some(record)),
-            Ok(Versioned { version, .. }) => {
-                Err(io::Error::other(format!("format {version} is unknown")))
-            }
-            Err(error) => Err(error.into()),
-        };
-        read.map_err(at(&path))
+        let bytes = file::read(&path).transpose();
+        (bytes.map(|bytes| parse(&bytes?)).transpose()).map_err(at(&path))
     }
 
-    /// Atomic, and not synced: what a record describes would not outlive a power cut either.
     pub fn write<T: Serialize>(&self, name: &str, record: &T) -> Result<()> {
         let folder = self.records_folder();
         let (draft, path) = (folder.join(hidden(name)), folder.join(name));
-        let mut file = create(&draft, OpenOptions::new().write(true).truncate(true))?;
-        let written = serde_json::to_vec(&Versioned {
-            version: VERSION,
-            record,
-        })
-        .map_err(io::Error::from)
-        .and_then(|bytes| file.write_all(&bytes))
-        .and_then(|()| fs::rename(&draft, &path));
-        if written.is_err() {
-            let _ = fs::remove_file(&draft);
-        }
-        written.map_err(at(&path))
+        let version = VERSION;
+        serde_json::to_vec(&Versioned { version, record })
+            .map_err(io::Error::from)
+            .and_then(|bytes| file::replace(&path, &draft, file::PRIVATE, &bytes))
+            .map_err(at(&path))
     }
 
     pub fn remove(&self, name: &str) -> Result<()> {
         let path = self.records_folder().join(name);
-        remove_if_present(&path).map_err(at(&path))
+        file::remove(&path).map_err(at(&path))
     }
 
     /// Takes a record out of the list, and keeps it for [`Self::read_retired`].
     pub fn retire(&self, name: &str) -> Result<()> {
         let path = self.records_folder().join(name);
-        let renamed = fs::rename(&path, path.with_file_name(hidden(name)));
+        let renamed = file::rename(&path, &path.with_file_name(hidden(name)));
         if_present(renamed).map(drop).map_err(at(&path))
     }
 
@@ -158,7 +139,9 @@ impl Store {
     /// without this the agent would adopt it again. The logs are bounded, agent or no agent.
     pub fn note_released(&self, name: &str) -> Result<()> {
         let [path, old] = LOGS.map(|log| self.folder.join(log));
-        let mut log = create(&path, OpenOptions::new().append(true))?;
+        let mut options = OpenOptions::new();
+        options.append(true).create(true).mode(file::PRIVATE);
+        let mut log = file::open(&path, &options).map_err(at(&path))?;
         let noted = log
             .write_all(format!("{name}\n").as_bytes())
             .and_then(|()| match log.metadata()?.len() > LOG_BYTES {
@@ -180,28 +163,24 @@ impl Store {
     }
 }
 
+fn parse<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
+    let cause = match serde_json::from_slice(bytes) {
+        Ok(Versioned {
+            version: VERSION,
+            record,
+        }) => return Ok(record),
+        other => other.err(),
+    };
+    // Another format's record need not have this one's shape.
+    let Versioned::<Option<IgnoredAny>> { version, .. } = serde_json::from_slice(bytes)?;
+    Err(match cause.filter(|_| version == VERSION) {
+        Some(cause) => cause.into(),
+        None => io::Error::other(format!("format {version} is unknown")),
+    })
+}
+
 fn hidden(name: &str) -> String {
     format!(".{name}")
-}
-
-/// Opens a file that only root can, so that nobody else can hold the lock.
-fn create(path: &Path, options: &mut OpenOptions) -> Result<File> {
-    let options = options.create(true).mode(0o600);
-    let opened = match (options.open(path), path.parent()) {
-        (Err(error), Some(folder)) if error.kind() == ErrorKind::NotFound => {
-            (DirBuilder::new().recursive(true).mode(0o755).create(folder))
-                .and_then(|()| options.open(path))
-        }
-        (opened, _) => opened,
-    };
-    opened.map_err(at(path))
-}
-
-fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        result => result.map(Some),
-    }
 }
 
 fn at(path: &Path) -> impl Fn(io::Error) -> Error {
