@@ -52,6 +52,17 @@ fn reconfigure(world: &mut World) {
     }));
 }
 
+/// The agent reads this log, which grows for the first 8,000 pods and then turns over.
+fn fill_the_log_of_dels() {
+    for (log, first) in [("released.old", 0), ("released", 4_000)] {
+        let names = (first..first + 3_800).map(|number| format!("{number:016x}\n"));
+        files::write(
+            format!("{}/{log}", files::STATE_DIR),
+            names.collect::<String>(),
+        );
+    }
+}
+
 fn median(samples: &[[usize; GAUGES.len()]], gauge: usize) -> usize {
     let mut values: Vec<_> = samples.iter().map(|sample| sample[gauge]).collect();
     values.sort_unstable();
@@ -64,6 +75,7 @@ fn nothing_grows() {
     let length = Duration::from_secs(setting("BERTH_SOAK_SECONDS", 1800));
     isolated_for(length + Duration::from_secs(180), || {
         let node = Cluster::boot();
+        fill_the_log_of_dels();
         let mut world = World::new(&node, setting("BERTH_SEED", 1));
         let (started, mut samples) = (Instant::now(), Vec::new());
         while started.elapsed() < length || samples.len() < 4 {
