@@ -22,6 +22,9 @@ const NO_ROUTE: [Errno; 4] = [
     Errno::EACCES,
 ];
 
+/// How a listing fails on a table or a link that does not exist.
+const NO_SUCH_PLACE: [Errno; 2] = [Errno::ENOENT, Errno::ENODEV];
+
 /// A route. Of several next hops, it holds the first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Route {
@@ -199,27 +202,35 @@ impl fmt::Display for Route {
     }
 }
 
+impl RouteFilter {
+    fn families(self) -> impl Iterator<Item = Family> {
+        let is_wanted = move |family: &Family| self.family.is_none_or(|wanted| wanted == *family);
+        Family::BOTH.into_iter().filter(is_wanted)
+    }
+
+    fn message(self, family: Family) -> Message {
+        let mut message = RouteMessage::default();
+        message.header.address_family = family.into();
+        message.header.kind = self.kind.unwrap_or(RouteKind::Unspec);
+        message.header.protocol = self.protocol.unwrap_or(0).into();
+        (message.attributes).extend(self.table.map(RouteAttribute::Table));
+        (message.attributes).extend(self.link.map(RouteAttribute::Oif));
+        Message::GetRoute(message)
+    }
+}
+
 impl RouteSocket {
     /// The kernel does the filtering. A table or link that does not exist has no routes.
     pub fn routes(&mut self, filter: RouteFilter) -> Result<Vec<Route>> {
         let mut routes = Vec::new();
-        for family in Family::BOTH {
-            if filter.family.is_some_and(|wanted| wanted != family) {
-                continue;
-            }
-            let mut message = RouteMessage::default();
-            message.header.address_family = family.into();
-            message.header.kind = filter.kind.unwrap_or(RouteKind::Unspec);
-            message.header.protocol = filter.protocol.unwrap_or(0).into();
-            (message.attributes).extend(filter.table.map(RouteAttribute::Table));
-            (message.attributes).extend(filter.link.map(RouteAttribute::Oif));
+        for family in filter.families() {
             let found = (self.query(
                 "read routes",
-                Message::GetRoute(message),
+                filter.message(family),
                 NLM_F_DUMP,
                 Route::parse,
             ))
-            .or_else(|error| error.or(&[Errno::ENOENT, Errno::ENODEV], Vec::new()))?;
+            .or_else(|error| error.or(&NO_SUCH_PLACE, Vec::new()))?;
             // A kernel without IPv6 answers for every family that it has.
             routes.extend(
                 found
@@ -228,6 +239,22 @@ impl RouteSocket {
             );
         }
         Ok(routes)
+    }
+
+    /// Whether the caller's namespace has such a route. It reads no further than the first.
+    pub fn has_route(filter: RouteFilter, is_wanted: impl Fn(Route) -> bool) -> Result<bool> {
+        for family in filter.families() {
+            let request = super::request(&filter.message(family), NLM_F_DUMP);
+            let is_wanted = |payload: &[u8]| {
+                Route::parse(payload).is_ok_and(|route| route.is_some_and(&is_wanted))
+            };
+            if (Self::open()?.0.find("read routes", &request, is_wanted))
+                .or_else(|error| error.or(&NO_SUCH_PLACE, false))?
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// The route that a packet to `destination` would take; `None` if it could not be sent.

@@ -114,7 +114,8 @@ impl Socket {
             self.send(what, &bytes)?;
             let mut parsed = Vec::new();
             let consistent = self.receive(what, self.sequence, |payload| {
-                parsed.extend(parse(payload).transpose())
+                parsed.extend(parse(payload).transpose());
+                false
             })?;
             if consistent {
                 let parsed: std::result::Result<_, _> = parsed.into_iter().collect();
@@ -122,6 +123,23 @@ impl Socket {
             }
         }
         Err(Error::new(what, Errno::EAGAIN))
+    }
+
+    /// Reads a dump only until `is_wanted`. Nothing but closing the socket ends a dump early.
+    pub fn find(
+        mut self,
+        what: &str,
+        request: &Request,
+        is_wanted: impl Fn(&[u8]) -> bool,
+    ) -> Result<bool> {
+        let (mut bytes, mut found) = (Vec::new(), false);
+        self.frame(&mut bytes, request, 0);
+        self.send(what, &bytes)?;
+        self.receive(what, self.sequence, |payload| {
+            found = is_wanted(payload);
+            found
+        })?;
+        Ok(found)
     }
 
     /// Sends one request, of which only the verdict matters.
@@ -182,8 +200,13 @@ impl Socket {
         Ok(())
     }
 
-    /// Reads the replies to `sequence` to their end. False if the state changed meanwhile.
-    fn receive(&mut self, what: &str, sequence: u32, mut each: impl FnMut(&[u8])) -> Result<bool> {
+    /// Reads the replies to `sequence` until `is_last` or their end. False if the state changed meanwhile.
+    fn receive(
+        &mut self,
+        what: &str,
+        sequence: u32,
+        mut is_last: impl FnMut(&[u8]) -> bool,
+    ) -> Result<bool> {
         let mut consistent = true;
         loop {
             self.datagram.clear();
@@ -201,7 +224,8 @@ impl Socket {
                     NLMSG_ERROR | NLMSG_DONE => {
                         return outcome(what, &message).map(|()| consistent);
                     }
-                    _ => each(message.payload()),
+                    _ if is_last(message.payload()) => return Ok(consistent),
+                    _ => {}
                 }
             }
         }

@@ -26,16 +26,24 @@ pub fn is_starting() -> bool {
         Ok(reply) => reply
             .iter()
             .any(|line| line.contains("recovery in progress")),
-        Err(error) => matches!(
-            error.kind(),
-            ErrorKind::ConnectionRefused | ErrorKind::WouldBlock
-        ),
+        Err(error) => is_mute(&error),
     }
 }
 
-/// Whether it says that it means to route to a peer over `tunl0`.
-pub fn wants_ipip() -> bool {
-    ask(COUNT_IPIP_ROUTES).is_ok_and(|reply| counts_some(&reply))
+fn is_mute(error: &io::Error) -> bool {
+    matches!(
+        error.kind(),
+        ErrorKind::ConnectionRefused | ErrorKind::WouldBlock
+    )
+}
+
+/// Whether it says that it means to route to a peer over `tunl0`; `None` if it has a socket and
+/// does not answer.
+pub fn wants_ipip() -> Option<bool> {
+    match ask(COUNT_IPIP_ROUTES) {
+        Ok(reply) => Some(counts_some(&reply)),
+        Err(error) => (!is_mute(&error)).then_some(false),
+    }
 }
 
 /// A count reads `0014 2 of 6 routes for 6 networks`.

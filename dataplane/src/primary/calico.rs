@@ -80,6 +80,14 @@ pub fn block_protocol(routes: &mut RouteSocket) -> Result<Option<u8>> {
     Ok(None)
 }
 
+pub fn bird_reaches_a_peer() -> Result<bool> {
+    let birds = RouteFilter {
+        protocol: Some(BIRD),
+        ..RouteFilter::default()
+    };
+    RouteSocket::has_route(birds, |route| route.gateway.is_some())
+}
+
 /// This node's address blocks, by the blackholes over them.
 pub fn blocks(routes: &mut RouteSocket) -> Result<Vec<IpNetwork>> {
     let mut all = block_routes(Family::V4, routes)?;

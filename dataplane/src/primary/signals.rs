@@ -207,12 +207,13 @@ impl Signals {
         for link in &mut self.links {
             let decides = link.addresses.is_empty() || link.name == calico::IPIP;
             if link.up && decides && calico::CALICO.is_tunnel(&link.name) {
-                let leaving = routes.routes(RouteFilter {
+                let leaving = RouteFilter {
                     family: (link.name == calico::IPIP).then_some(Family::V4),
                     link: Some(link.index),
                     ..RouteFilter::default()
-                })?;
-                link.routed = leaving.iter().any(|route| route.protocol != RTPROT_KERNEL);
+                };
+                link.routed =
+                    RouteSocket::has_route(leaving, |route| route.protocol != RTPROT_KERNEL)?;
             }
         }
         // BIRD's block route may precede the address of a tunnel that Felix has just set up.
@@ -224,8 +225,16 @@ impl Signals {
             .any(|link| link.name == calico::IPIP && link.routed)
             || block == Some(calico::FELIX);
         self.is_partial = (block.is_none() || !is_routed) && !bird::is_in_sight();
-        self.calico = if !is_routed && bird::wants_ipip() {
+        let wants_ipip = if is_routed {
+            Some(false)
+        } else {
+            bird::wants_ipip()
+        };
+        let has_ipip = self.links.iter().any(|link| link.name == calico::IPIP);
+        self.calico = if wants_ipip == Some(true) {
             Progress::AwaitsIpip
+        } else if wants_ipip.is_none() && has_ipip && !calico::bird_reaches_a_peer()? {
+            Progress::Starting("BIRD")
         } else if is_bare || block.is_none() {
             Progress::ask_daemons()
         } else {

@@ -141,6 +141,22 @@ fn a_bird_that_is_starting_holds_it_over_ipip() {
     held_by_bird(Kind::CalicoIpip);
 }
 
+#[test]
+fn a_bird_that_does_not_answer_holds_it_until_a_peer_is_routed() {
+    in_cluster(|node| {
+        let mut calico = node.primary(Kind::CalicoIpip).without(Step::Bird);
+        calico.until(Step::Link);
+        let web = gated(node, "web", Kind::CalicoIpip);
+        let stuck = bird::listen(node);
+        assert!(!passes(&web));
+        drop(stuck);
+        assert!(!passes(&web));
+        // As with no encapsulation, where the ipip module makes its link all the same.
+        node.ip(&format!("route add 10.244.1.0/26 via {PEER} proto 12"));
+        assert!(passes(&web));
+    });
+}
+
 /// Until Felix has loaded the ipip module, real BIRD sends its routes by the uplink.
 #[test]
 fn routes_that_bird_will_move_to_its_tunnel_hold_it() {
