@@ -149,11 +149,15 @@ fn gate(node: &Observed) -> Gate {
         .as_ref()
         .filter(|active| live.is_some_and(|live| live.file == active.source));
     let entry = active.and_then(|active| Entry::parse(active.berth()?).ok());
-    let wait_for = entry.map(|entry| entry.gate.wait_for).unwrap_or_default();
+    let own = entry.map(|entry| entry.gate).unwrap_or_default();
     Gate {
         primary: live.and_then(Cni::of).and_then(Cni::primary),
-        wait_for,
-        subnet_file: Some(node.subnet_file.clone()),
+        wait_for: own.wait_for,
+        // Where the entry names a primary, the plugin waits for the entry's file and no other.
+        subnet_file: match own.primary {
+            Some(_) => own.subnet_file,
+            None => Some(node.subnet_file.clone()),
+        },
         ..Gate::default()
     }
 }

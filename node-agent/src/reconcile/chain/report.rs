@@ -101,7 +101,7 @@ pub fn placement(folders: &Folders, folder: &Folder, placement: &Placement) -> O
             "chain-by-hand",
             file,
             "it names berth already, so the agent writes no entry",
-            "set routes, primary and waitFor in that entry",
+            "set routes, primary, waitFor and any subnetFile in that entry",
         ),
         Placement::Lingering(_) if folder.active().is_some() => info(
             "source-gone",

@@ -50,8 +50,12 @@ impl Readiness {
         // An operator's own entry may wait for less than the primary's signals.
         let entry = chain.gate.clone();
         let mut gate = entry.clone().unwrap_or_default();
-        gate.primary = gate.primary.or(chain.primary);
-        gate.subnet_file = chain.subnet_file().map(Path::to_owned);
+        let lease = chain.subnet_file();
+        // Where the entry names a primary, the plugin waits for the entry's file and no other.
+        if gate.primary.is_none() {
+            gate.primary = chain.primary;
+            gate.subnet_file = lease.map(Path::to_owned);
+        }
         if self.primary != gate.primary {
             *self = Self {
                 primary: gate.primary,
@@ -66,7 +70,7 @@ impl Readiness {
         gate.wait_for.extend(unlisted);
 
         let signals = Signals::observe(&gate, routes)?;
-        let proof = self.observe_tunnels(&gate, &signals, routes)?;
+        let proof = self.observe_tunnels(&gate, &signals, lease, routes)?;
         let pending = signals.pending(&gate);
         let entry = entry.unwrap_or(gate);
         let held = signals.pending(&entry).is_some();
@@ -92,6 +96,7 @@ impl Readiness {
         &mut self,
         gate: &Gate,
         signals: &Signals,
+        lease: Option<&Path>,
         routes: &mut RouteSocket,
     ) -> anyhow::Result<Proof> {
         let Some(primary) = gate.primary.map(Primary::of) else {
@@ -106,7 +111,7 @@ impl Readiness {
         }
         let expected = || gate.wait_for.iter().filter(|name| primary.is_tunnel(name));
         let missing = expected().find_map(|name| signals.pending_link(name));
-        let proof = Proof::observe(Some(primary), missing, gate.subnet_file.as_deref());
+        let proof = Proof::observe(Some(primary), missing, lease);
 
         let started = primary.has_signals() && signals.pending_of(gate).is_none();
         let ready = signals.tunnels(primary).filter(|link| link.is_ready());

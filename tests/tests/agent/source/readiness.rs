@@ -53,6 +53,26 @@ fn a_tunnel_is_forgotten_once_the_primary_has_long_done_without_it() {
 }
 
 #[test]
+fn an_entry_that_omits_flannels_subnet_file_is_reported_as_holding() {
+    isolated(|| {
+        let cluster = Cluster::boot();
+        let mut flannel = cluster.primary(Kind::Flannel);
+        flannel.finish();
+        std::fs::rename("/run/flannel/subnet.env", "/run/moved.env").unwrap();
+        let plugins = json!([
+            {"type": "flannel", "subnetFile": "/run/moved.env"},
+            {"type": "berth", "primary": "flannel"},
+        ]);
+        let template = json!({"cniVersion": "1.0.0", "name": "cbr0", "plugins": plugins});
+        files::replace(flannel.conflist(), template.to_string());
+        let agent = Agent::start();
+        settles(|| unready(&agent, "/run/flannel/subnet.env"));
+        let report = berth_tests::agent::run(&["doctor"]).stdout;
+        assert!(report.contains("primary-not-ready"), "{report}");
+    });
+}
+
+#[test]
 fn an_expired_hold_is_ready_but_degraded_and_the_next_outage_holds_again() {
     isolated(|| {
         let cluster = Cluster::boot();
