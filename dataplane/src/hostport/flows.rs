@@ -14,7 +14,7 @@ use crate::netlink::{Errno, Family, Kernel, NetfilterSocket, Result, RouteSocket
 
 // What each way of finding flows costs, in nanoseconds, as (fixed, per tracked flow). A dump locks
 // every bucket of the kernel's table, and a filtered delete skips the empty ones.
-const DELETE_COST: (u64, u64) = (300_000, 310);
+const DELETE_COST: (u64, u64) = (120_000, 310);
 const FILTERED_DUMP_COST: (u64, u64) = (12_000_000, 210);
 const FULL_DUMP_COST: (u64, u64) = (12_000_000, 1_900);
 
@@ -243,9 +243,5 @@ impl Stale {
 }
 
 fn is_local(address: IpAddr, local: &BTreeSet<IpAddr>) -> bool {
-    local.contains(&address)
-        || match address {
-            IpAddr::V4(address) => address.is_loopback(),
-            IpAddr::V6(address) => address.is_unicast_link_local(),
-        }
+    (address.is_ipv4() && address.is_loopback()) || local.contains(&address)
 }
