@@ -103,6 +103,6 @@ demo: build
 	target/$(HOST)/debug/demo $(ARGS)
 
 bench: build
-	scripts/tools base cni kubernetes
-	cargo build --locked --workspace --bin bench
+	scripts/tools base cni containerd kubernetes
+	cargo build --locked --workspace --bin bench --bin lab-pod
 	target/$(HOST)/debug/bench $(ARGS)

@@ -40,6 +40,8 @@ pub fn measure(size: &Size, report: &mut Report) {
             None,
         );
     }
+    drop(nodes);
+    lan.destroy();
 }
 
 fn boot(machine: Machine, contender: Contender) -> (Machine, Containerd) {

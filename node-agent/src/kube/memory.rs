@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::path::Path;
 use std::{fs, io};
 
+use berth_dataplane::store::file;
 use serde::{Deserialize, Serialize};
 
 use crate::reconcile::fabric::Range;
@@ -68,9 +69,8 @@ impl Memory {
             boot_id: state::boot_id(),
             memory: self.clone(),
         };
-        let file = Path::new(FOLDER).join(FILE);
-        let draft = file.with_extension("tmp");
-        fs::write(&draft, serde_json::to_vec(&stored)?)?;
-        fs::rename(draft, file)
+        let path = Path::new(FOLDER).join(FILE);
+        let bytes = serde_json::to_vec(&stored)?;
+        file::replace(&path, &path.with_extension("tmp"), file::PUBLIC, &bytes)
     }
 }
