@@ -64,6 +64,8 @@ impl Host {
         let socket = socket.unwrap_or_else(|error| panic!("making a {proto:?} socket: {error}"));
         if address.is_ipv6() {
             socket.set_only_v6(true).expect("setting IPV6_V6ONLY");
+            // Even without duplicate detection, a new address is tentative for a moment.
+            socket.set_freebind_v6(true).expect("setting IPV6_FREEBIND");
         }
         socket
     }

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
-use std::thread;
 
 use berth_conflist::entry::Protocol;
 
@@ -59,46 +58,31 @@ fn flush_by(kernel: &mut Kernel, stale: &BTreeSet<Stale>, method: Method) -> Res
     let (v4, v6): (Vec<_>, Vec<_>) = stale
         .iter()
         .partition(|stale| stale.port().family == Family::V4);
-    // Every veth has an IPv6 address, so on a full node listing them takes as long as all of IPv4.
-    thread::scope(|scope| {
-        let list = || local_addresses(&mut RouteSocket::open()?, Family::V6);
-        let listing =
-            needs_addresses(&v6).then(|| thread::Builder::new().spawn_scoped(scope, list));
-        flush_family(kernel, &v4, None, method)?;
-        let listed = listing.and_then(|thread| thread.ok()?.join().ok());
-        flush_family(kernel, &v6, listed.transpose()?, method)
-    })
-}
-
-fn needs_addresses(stale: &[Stale]) -> bool {
-    stale
-        .iter()
-        .any(|stale| matches!(stale, Stale::Bypassing(..)))
+    flush_family(kernel, &v4, method)?;
+    flush_family(kernel, &v6, method)
 }
 
 /// Not the Services' addresses, which IPVS parks on a link of its own.
 fn local_addresses(socket: &mut RouteSocket, family: Family) -> Result<BTreeSet<IpAddr>> {
     let ipvs = socket.link_by_name(IPVS_LINK)?.map(|link| link.index);
-    let addresses = socket.routable_addresses(family)?.into_iter();
-    Ok(addresses
+    let addresses = match family {
+        Family::V4 => socket.addresses_of_family(family)?,
+        Family::V6 => RouteSocket::routable_ipv6_addresses()?,
+    };
+    Ok((addresses.iter())
         .filter(|address| Some(address.link) != ipvs)
         .map(|address| address.ip())
         .collect())
 }
 
-/// `local` are the node's addresses in the family of `stale`, if they have been listed.
-fn flush_family(
-    kernel: &mut Kernel,
-    stale: &[Stale],
-    local: Option<BTreeSet<IpAddr>>,
-    method: Method,
-) -> Result<()> {
+fn flush_family(kernel: &mut Kernel, stale: &[Stale], method: Method) -> Result<()> {
     let Some(family) = stale.first().map(|stale| stale.port().family) else {
         return Ok(());
     };
-    let local = match local {
-        None if needs_addresses(stale) => local_addresses(&mut kernel.routes, family)?,
-        local => local.unwrap_or_default(),
+    let is_bypassing = |stale: &Stale| matches!(stale, Stale::Bypassing(..));
+    let local = match stale.iter().any(is_bypassing) {
+        true => local_addresses(&mut kernel.routes, family)?,
+        false => BTreeSet::new(),
     };
     // Without conntrack's netlink module old flows stay, which is no reason to fail a pod.
     delete(kernel.netfilter()?, family, stale, &local, method)

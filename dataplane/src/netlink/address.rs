@@ -5,11 +5,13 @@ use std::net::IpAddr;
 use ipnetwork::IpNetwork;
 use netlink_packet_core::{DecodeError, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REPLACE, Parseable};
 use netlink_packet_route::RouteNetlinkMessage as Message;
-use netlink_packet_route::address::{
-    AddressAttribute, AddressHeader, AddressHeaderFlags, AddressMessage, AddressScope,
-};
+use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
 
+use super::route::{RouteFilter, RouteKind};
 use super::{Errno, Family, Result, RouteSocket};
+
+/// More than a node has with Kubernetes' default of 110 pods.
+const MOST_LINK_LOCAL: usize = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Address {
@@ -77,24 +79,33 @@ impl RouteSocket {
         self.get_addresses(of_family(family))
     }
 
-    /// In IPv6, neither `::1` nor the link-local address that every veth has.
-    pub fn routable_addresses(&mut self, family: Family) -> Result<Vec<Address>> {
-        let message = of_family(family);
-        self.query(
-            "read addresses",
-            Message::GetAddress(message),
-            NLM_F_DUMP,
-            |payload| {
-                let scope = AddressHeader::parse(payload)?.scope;
-                if family == Family::V6 && matches!(scope, AddressScope::Link | AddressScope::Host)
-                {
-                    return Ok(None);
-                }
-                let address = Address::parse(payload)?;
-                // A kernel without IPv6 answers for every family that it has.
-                Ok(address.filter(|address| Family::of(address.ip()) == family))
-            },
-        )
+    /// The usable IPv6 addresses of the caller's namespace, each as a /128, less `::1` and the
+    /// link-local ones.
+    ///
+    /// Every veth has a link-local address, so a list of addresses grows with the node. Local routes
+    /// come in ascending order, and only the obsolete site-local range lies beyond those.
+    pub fn routable_ipv6_addresses() -> Result<Vec<Address>> {
+        let local = RouteFilter {
+            family: Some(Family::V6),
+            kind: Some(RouteKind::Local),
+            table: Some(nix::libc::RT_TABLE_LOCAL.into()),
+            ..RouteFilter::default()
+        };
+        let (mut addresses, mut link_local) = (Vec::new(), 0);
+        Self::has_route(local, |route| {
+            let address = Address {
+                link: route.link.unwrap_or_default(),
+                network: route.destination,
+                tentative: false,
+            };
+            if address.is_link_local() {
+                link_local += 1;
+            } else if address.network.prefix() == 128 && !address.ip().is_loopback() {
+                addresses.push(address);
+            }
+            link_local > MOST_LINK_LOCAL
+        })?;
+        Ok(addresses)
     }
 
     /// The addresses of one link; none if it is gone.

@@ -242,11 +242,14 @@ impl RouteSocket {
     }
 
     /// Whether the caller's namespace has such a route. It reads no further than the first.
-    pub fn has_route(filter: RouteFilter, is_wanted: impl Fn(Route) -> bool) -> Result<bool> {
+    pub fn has_route(
+        filter: RouteFilter,
+        mut is_wanted: impl FnMut(Route) -> bool,
+    ) -> Result<bool> {
         for family in filter.families() {
             let request = super::request(&filter.message(family), NLM_F_DUMP);
             let is_wanted = |payload: &[u8]| {
-                Route::parse(payload).is_ok_and(|route| route.is_some_and(&is_wanted))
+                Route::parse(payload).is_ok_and(|route| route.is_some_and(&mut is_wanted))
             };
             if (Self::open()?.0.find("read routes", &request, is_wanted))
                 .or_else(|error| error.or(&NO_SUCH_PLACE, false))?

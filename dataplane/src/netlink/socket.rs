@@ -130,7 +130,7 @@ impl Socket {
         mut self,
         what: &str,
         request: &Request,
-        is_wanted: impl Fn(&[u8]) -> bool,
+        mut is_wanted: impl FnMut(&[u8]) -> bool,
     ) -> Result<bool> {
         let (mut bytes, mut found) = (Vec::new(), false);
         self.frame(&mut bytes, request, 0);

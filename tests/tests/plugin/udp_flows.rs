@@ -45,6 +45,29 @@ fn a_flow_that_nobody_answered_reaches_the_pod() {
 }
 
 #[test]
+fn an_ipv6_flow_is_found_among_any_number_of_link_local_addresses() {
+    on_node(|node| {
+        // Without any rule, conntrack would not see the flows.
+        let _web = node.pod("web").ports([tcp(PORT)]).start();
+        node.ip("link add many up type bridge");
+        let cases = [("fec0::1", 110), ("2001:db8:7::1", 1_000), ("fdff::1", 0)];
+        for (port, (address, more)) in (PORT..).zip(cases) {
+            let link_local = (0..more).map(|host| format!("fe80::{port:x}:{host:x}"));
+            let commands = (link_local.chain([address.to_owned()]))
+                .map(|address| format!("addr add {address}/128 dev many nodad\n"));
+            node.ip(&commands.collect::<String>());
+            node.client.ip(&format!("route add {address} via {NODE6}"));
+            node.serve(address, port);
+            eventually(|| node.client.reaches(node, Proto::Udp, address, port));
+            let flow = node.client.connect(Proto::Udp, address, port);
+            flow.expect(node);
+            let dns = node.pod(&format!("dns{port}")).families(Families::Dual);
+            flow.expect(&dns.ports([udp(port)]).start());
+        }
+    });
+}
+
+#[test]
 fn other_flows_are_spared() {
     on_node(|node| {
         let far = node.attach_far();
