@@ -28,15 +28,25 @@ pub const PATH: &str = "/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// Holds the caller's namespaces, so that the child can tell that it has left them.
 const OUTER: &str = "BERTH_RIG_OUTER";
+const LIMIT: Duration = Duration::from_secs(180);
 const FINISHED: &str = "rig: the case ran to its end";
 
 /// Runs the calling `#[test]` again, alone and isolated; `body` runs only there.
 pub fn isolated(body: impl FnOnce()) {
-    isolated_for(Duration::from_secs(180), body);
+    isolated_for(LIMIT, body);
 }
 
 /// As [`isolated`], for a case that counts as hung after `limit`.
 pub fn isolated_for(limit: Duration, body: impl FnOnce()) {
+    isolated_with(&[], limit, body);
+}
+
+/// As [`isolated`], with the powers that root has on a rootless node.
+pub fn isolated_in_user_namespace(body: impl FnOnce()) {
+    isolated_with(&["--map-root-user"], LIMIT, body);
+}
+
+fn isolated_with(options: &[&str], limit: Duration, body: impl FnOnce()) {
     if is_inside() {
         make_private();
         body();
@@ -45,7 +55,7 @@ pub fn isolated_for(limit: Duration, body: impl FnOnce()) {
     }
     let thread = thread::current();
     let name = thread.name().expect("a test's thread bears its name");
-    let mut command = again();
+    let mut command = again(options);
     command.args([name, "--exact", "--include-ignored", "--nocapture"]);
     let mut case = Running::start(&mut command, "");
     let hung = !case.ends_within(limit);
@@ -64,7 +74,7 @@ pub fn enter() {
     if is_inside() {
         return make_private();
     }
-    let status = again().args(env::args_os().skip(1)).status();
+    let status = again(&[]).args(env::args_os().skip(1)).status();
     process::exit(status.expect("running unshare").code().unwrap_or(1));
 }
 
@@ -104,7 +114,8 @@ fn is_inside() -> bool {
     process::id() == 1 && env::var(OUTER).is_ok_and(left)
 }
 
-fn again() -> Command {
+/// This program under `unshare`, which also gets `options`.
+fn again(options: &[&str]) -> Command {
     assert!(
         geteuid().is_root(),
         "this makes network and mount namespaces, which needs root"
@@ -119,6 +130,7 @@ fn again() -> Command {
     command
         .args(["--net", "--mount", "--uts", "--ipc", "--pid"])
         .args(["--mount-proc", "--kill-child"])
+        .args(options)
         .arg(env::current_exe().expect("this program's path"))
         .env(OUTER, namespaces().join(" "))
         .env("PATH", PATH)

@@ -75,6 +75,43 @@ fn service_addresses_on_kube_ipvs0_are_spared() {
     });
 }
 
+/// CVE-2020-8558: a pod that routes 127.0.0.1 to the node must get no answer.
+fn pod_that_calls_loopback(node: &Node) -> Pod {
+    let pod = node.pod("neighbour").start();
+    pod.sysctl("ipv4/conf/eth0/route_localnet", "1");
+    pod.ip(&format!("route add {LOCALHOST}/32 via {}", pod.gateway()));
+    pod
+}
+
+fn expect_closed_loopback(pod: &Pod) {
+    let tries = [(Proto::Tcp, 7000), (Proto::Udp, 7000), (Proto::Tcp, 8081)];
+    in_parallel(tries, |(proto, port)| {
+        pod.expect_nobody(proto, LOCALHOST, port)
+    });
+}
+
+#[test]
+fn a_rootless_node_serves_loopback_behind_a_guard() {
+    isolate::isolated_in_user_namespace(|| {
+        let node = Node::boot();
+        node.serve(LOCALHOST, 7000);
+        let ports = [tcp(PORT), udp(PORT), mapping("tcp", LOCALHOST, 8081)];
+        let web = node.pod("web").ports(ports).start();
+        web.call("CHECK").ok();
+        node.expect_both(&web, LOCALHOST, PORT);
+        node.expect(&web, LOCALHOST, 8081);
+        assert_eq!(node.client.expect_both(&web, NODE, PORT), CLIENT);
+
+        let pod = pod_that_calls_loopback(&node);
+        expect_closed_loopback(&pod);
+        // The guard is what kept it out, and the next ADD brings it back.
+        node.nft("flush chain inet berth lo_guard");
+        pod.expect(&node, LOCALHOST, 7000);
+        node.pod("next").ports([tcp(8082)]).start();
+        expect_closed_loopback(&pod);
+    });
+}
+
 #[test]
 fn loopback_services_stay_as_they_were() {
     on_node(|node| {
@@ -85,16 +122,8 @@ fn loopback_services_stay_as_they_were() {
         node.expect(&web, LOCALHOST, PORT);
         assert_eq!(node.expect_both(node, "127.0.0.53", 53), LOCALHOST);
 
-        // CVE-2020-8558: a pod that routes 127.0.0.1 to the node must get no answer.
-        let pod = node.pod("neighbour").start();
-        pod.sysctl("ipv4/conf/eth0/route_localnet", "1");
-        pod.ip(&format!("route add {LOCALHOST}/32 via {}", pod.gateway()));
-        let closed = || {
-            let tries = [(Proto::Tcp, 7000), (Proto::Udp, 7000), (Proto::Tcp, 8081)];
-            in_parallel(tries, |(proto, port)| {
-                pod.expect_nobody(proto, LOCALHOST, port)
-            });
-        };
+        let pod = pod_that_calls_loopback(node);
+        let closed = || expect_closed_loopback(&pod);
         closed();
         node.flush_ruleset();
         closed();

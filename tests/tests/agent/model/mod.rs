@@ -6,16 +6,12 @@
 mod soak;
 mod world;
 
-use std::env;
 use std::time::Duration;
 
+use berth_tests::poll::setting;
 use berth_tests::*;
 
 use world::World;
-
-fn setting(name: &str, default: u64) -> u64 {
-    env::var(name).map_or(default, |text| text.parse().expect("a number"))
-}
 
 #[test]
 fn every_port_reaches_its_newest_live_owner() {
