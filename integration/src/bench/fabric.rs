@@ -26,8 +26,10 @@ pub fn measure(size: &Size, report: &mut Report) {
 
     let by_hand = by_hand(&lab, near, far);
     let shares = (0..size.rounds).map(|_| {
-        let [fabric, plain] = [&first, &by_hand].map(|gateway| throughput(&pod, gateway));
-        100.0 * (1.0 - fabric / plain)
+        // Each goes first once.
+        let [fabric, plain, plain_again, fabric_again] =
+            [&first, &by_hand, &by_hand, &first].map(|gateway| throughput(&pod, gateway));
+        100.0 * (1.0 - (fabric + fabric_again) / (plain + plain_again))
     });
     report.limit(
         "Fabric: throughput below a hand-made tunnel's",
@@ -107,7 +109,7 @@ fn until(started: Instant, done: impl Fn() -> bool) -> f64 {
 fn by_hand(lab: &Lab, near: &Machine, far: &Machine) -> Gateway {
     let gateway = lab.unannounced_gateway(far, "by-hand", 21, TURIN);
     let (source, address) = ("10.244.1.0", &gateway.pod.addresses[0]);
-    let link = "link add plain mtu 1400 up type vxlan id 72 dstport 4790";
+    let link = "link add plain mtu 1400 up type vxlan id 72 dstport 4790 nolearning";
     near.ip(&format!(
         "{link} local {source} remote {address}; addr add 172.31.0.1/30 dev plain
          route add 10.72.0.0/16 via 172.31.0.2"
