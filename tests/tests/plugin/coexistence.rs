@@ -91,7 +91,7 @@ fn expect_closed_loopback(pod: &Pod) {
 }
 
 #[test]
-fn a_rootless_node_serves_loopback_behind_a_guard() {
+fn a_rootless_node_serves_loopback_to_itself_alone() {
     isolate::isolated_in_user_namespace(|| {
         let node = Node::boot();
         node.serve(LOCALHOST, 7000);
@@ -104,11 +104,19 @@ fn a_rootless_node_serves_loopback_behind_a_guard() {
 
         let pod = pod_that_calls_loopback(&node);
         expect_closed_loopback(&pod);
-        // The guard is what kept it out, and the next ADD brings it back.
-        node.nft("flush chain inet berth lo_guard");
-        pod.expect(&node, LOCALHOST, 7000);
-        node.pod("next").ports([tcp(8082)]).start();
-        expect_closed_loopback(&pod);
+        // Older kernels allow the rewrite here too, and need neither of these.
+        let is_routed = node
+            .run("cat /proc/sys/net/ipv4/conf/cni0/route_localnet")
+            .trim()
+            == "1";
+        assert_eq!(node.ruleset().contains("lo_guard"), is_routed);
+        if is_routed {
+            // The guard is what kept it out, and the next ADD brings it back.
+            node.nft("flush chain inet berth lo_guard");
+            pod.expect(&node, LOCALHOST, 7000);
+            node.pod("next").ports([tcp(8082)]).start();
+            expect_closed_loopback(&pod);
+        }
     });
 }
 
