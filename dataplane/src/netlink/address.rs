@@ -1,11 +1,13 @@
 //! Addresses.
 
 use std::net::IpAddr;
+use std::time::Duration;
 
 use ipnetwork::IpNetwork;
 use netlink_packet_core::{DecodeError, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REPLACE, Parseable};
 use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
+use nix::time::{ClockId, clock_gettime};
 
 use super::route::{RouteFilter, RouteKind};
 use super::{Errno, Family, Result, RouteSocket};
@@ -113,6 +115,26 @@ impl RouteSocket {
         let mut message = AddressMessage::default();
         message.header.index = link;
         (self.get_addresses(message)).or_else(|error| error.or(&[Errno::ENODEV], Vec::new()))
+    }
+
+    /// How long ago a link got its newest address; `None` if it has none.
+    pub fn addressed_for(&mut self, link: u32) -> Result<Option<Duration>> {
+        let mut message = AddressMessage::default();
+        message.header.index = link;
+        let request = Message::GetAddress(message);
+        let stamps = self.query("read addresses", request, NLM_F_DUMP, |payload| {
+            let attributes = AddressMessage::parse(payload)?.attributes;
+            Ok(attributes.iter().find_map(|attribute| match attribute {
+                AddressAttribute::CacheInfo(info) => Some(info.cstamp),
+                _ => None,
+            }))
+        });
+        let stamps = stamps.or_else(|error| error.or(&[Errno::ENODEV], Vec::new()))?;
+        // A stamp counts hundredths of a second, wraps, and may be a little ahead of this clock.
+        let now = clock_gettime(ClockId::CLOCK_MONOTONIC).map_or(Duration::ZERO, Duration::from);
+        let age = |stamp| ((now.as_millis() / 10) as u32).wrapping_sub(stamp) as i32;
+        let newest = stamps.into_iter().map(|stamp| age(stamp).unsigned_abs());
+        Ok(newest.min().map(|age| Duration::from_millis(10) * age))
     }
 
     /// The addresses in the namespace with this id, without entering it; none if it is gone.

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use berth_conflist::entry::{Gate, PrimaryName};
 use nix::libc::RTPROT_KERNEL;
@@ -10,6 +11,10 @@ use nix::libc::RTPROT_KERNEL;
 use super::calico::Progress;
 use super::{Lease, Primary, Proof, Signal, bird, calico};
 use crate::netlink::{Family, Link, Result, RouteFilter, RouteSocket};
+
+/// flanneld's rules and routes follow its tunnel's address by seconds. A node that has no route
+/// after this long is taken to have no peer.
+const FLANNEL_START: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct LinkState {
@@ -198,8 +203,18 @@ impl Signals {
     /// Canal's manifests keep `subnet.env` inside flannel's container, so its work stands in for it.
     fn canal_has_started(&self, routes: &mut RouteSocket) -> Result<bool> {
         let canal = Primary::of(PrimaryName::Canal);
-        let is_routing = self.tunnels(canal).any(LinkState::is_ready)
-            || Proof::observe(Some(canal), None, None).has_direct_routes(routes)?;
+        let mut is_routing = false;
+        for link in self.tunnels(canal).filter(|link| link.is_ready()) {
+            let leaving = RouteFilter {
+                link: Some(link.index),
+                ..RouteFilter::default()
+            };
+            is_routing = is_routing
+                || routes.addressed_for(link.index)? >= Some(FLANNEL_START)
+                || RouteSocket::has_route(leaving, |route| route.protocol != RTPROT_KERNEL)?;
+        }
+        is_routing =
+            is_routing || Proof::observe(Some(canal), None, None).has_direct_routes(routes)?;
         Ok(is_routing && Progress::ask_daemons() == Progress::Started)
     }
 

@@ -309,6 +309,32 @@ fn canal_opens_without_a_lease_on_the_host_once_felix_is_ready() {
     });
 }
 
+/// Real Felix can be ready while flanneld has addressed its tunnel, and has no rules or routes yet.
+fn canal_with_only_an_address(then: fn(&Node, &Pod)) {
+    in_cluster(|node| {
+        let web = gated(node, "web", Kind::Canal);
+        node.serve_health(LOCALHOST, 9099);
+        node.primary(Kind::Flannel).until(Step::Address);
+        assert!(!passes(&web));
+        then(node, &web);
+    });
+}
+
+#[test]
+fn canal_waits_for_flannels_routes() {
+    canal_with_only_an_address(|node, web| {
+        node.ip("route add 10.244.1.0/24 via 10.244.1.0 dev flannel.1 onlink");
+        assert!(passes(web));
+    });
+}
+
+#[test]
+fn canal_with_no_peer_opens_by_itself() {
+    canal_with_only_an_address(|_, web| {
+        web.call("ADD").set("waitSeconds", 25).ok();
+    });
+}
+
 #[test]
 fn flannels_lease_may_lie_elsewhere() {
     isolated(|| {
