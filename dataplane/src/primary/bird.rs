@@ -33,7 +33,10 @@ pub fn is_starting() -> bool {
 fn is_mute(error: &io::Error) -> bool {
     matches!(
         error.kind(),
-        ErrorKind::ConnectionRefused | ErrorKind::WouldBlock
+        ErrorKind::ConnectionRefused
+            | ErrorKind::ConnectionReset
+            | ErrorKind::BrokenPipe
+            | ErrorKind::WouldBlock
     )
 }
 

@@ -157,6 +157,19 @@ fn a_bird_that_does_not_answer_holds_it_until_a_peer_is_routed() {
     });
 }
 
+/// Real BIRD listens, finds that it has no configuration yet, and ends.
+#[test]
+fn a_bird_that_hangs_up_holds_it() {
+    in_cluster(|node| {
+        node.primary(Kind::CalicoNoEncap).take(Step::Healthy);
+        let web = gated(node, "web", Kind::CalicoNoEncap);
+        assert!(passes(&web));
+        let ending = bird::listen(node);
+        std::thread::spawn(move || ending.incoming().for_each(drop));
+        assert!(!passes(&web));
+    });
+}
+
 /// Until Felix has loaded the ipip module, real BIRD sends its routes by the uplink.
 #[test]
 fn routes_that_bird_will_move_to_its_tunnel_hold_it() {
