@@ -45,8 +45,11 @@ pub struct Hold {
 impl Hold {
     pub fn new(gate: &Gate, state_dir: &Path) -> Self {
         let primary = gate.primary.map_or("none", |primary| primary.as_str());
-        let links = Sha256::digest(gate.wait_for.join("/"));
-        let name = format!("{PREFIX}{primary}-{links:.8x}.json");
+        let mut awaited = Sha256::new_with_prefix(gate.wait_for.join("/"));
+        if let Some(file) = &gate.subnet_file {
+            awaited.update(file.as_os_str().as_encoded_bytes());
+        }
+        let name = format!("{PREFIX}{primary}-{:.8x}.json", awaited.finalize());
         Self {
             path: state_dir.join(name),
         }

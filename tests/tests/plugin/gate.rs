@@ -309,6 +309,20 @@ fn the_hold_ends_and_each_outage_gets_its_own() {
 }
 
 #[test]
+fn a_network_with_another_lease_does_not_restart_the_hold() {
+    in_cluster(|node| {
+        node.primary(Kind::Flannel).finish();
+        let spec = |name| node.pod(name).key("primary", "flannel");
+        let held = spec("held").key("subnetFile", "/run/other.env");
+        let held = held.key("holdSeconds", 1).wire();
+        assert!(!passes(&held));
+        sleep(Duration::from_secs(1));
+        assert!(passes(&spec("free").wire()));
+        assert!(passes(&held));
+    });
+}
+
+#[test]
 fn canal_opens_without_a_lease_on_the_host_once_felix_is_ready() {
     isolated(|| {
         let node = Cluster::boot();
