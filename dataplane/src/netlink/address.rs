@@ -12,8 +12,8 @@ use nix::time::{ClockId, clock_gettime};
 use super::route::{RouteFilter, RouteKind};
 use super::{Errno, Family, Result, RouteSocket};
 
-/// More than a node has with Kubernetes' default of 110 pods.
-const MOST_LINK_LOCAL: usize = 128;
+/// Two routes for each link, of more links than Kubernetes' default of 110 pods makes.
+const MOST_LINK_LOCAL: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Address {
@@ -87,9 +87,9 @@ impl RouteSocket {
     /// Every veth has a link-local address, so a list of addresses grows with the node. Local routes
     /// come in ascending order, and only the obsolete site-local range lies beyond those.
     pub fn routable_ipv6_addresses() -> Result<Vec<Address>> {
+        // Filtered by kind, the kernel would walk past every link's anycast route unbidden.
         let local = RouteFilter {
             family: Some(Family::V6),
-            kind: Some(RouteKind::Local),
             table: Some(nix::libc::RT_TABLE_LOCAL.into()),
             ..RouteFilter::default()
         };
@@ -100,9 +100,10 @@ impl RouteSocket {
                 network: route.destination,
                 tentative: false,
             };
+            let is_own = route.kind == RouteKind::Local && address.network.prefix() == 128;
             if address.is_link_local() {
                 link_local += 1;
-            } else if address.network.prefix() == 128 && !address.ip().is_loopback() {
+            } else if is_own && !address.ip().is_loopback() {
                 addresses.push(address);
             }
             link_local > MOST_LINK_LOCAL

@@ -13,6 +13,8 @@ use nix::sys::socket::sockopt::{SndBuf, SndBufForce};
 
 /// The kernel fills no datagram beyond 32 KiB unless one message needs it.
 pub(super) const DATAGRAM_BYTES: usize = 64 * 1024;
+/// The most that the kernel puts in a datagram for a reader that has offered no more.
+const SMALL_DATAGRAM_BYTES: usize = 8 * 1024;
 const HEADER_BYTES: usize = 16;
 /// How often a dump is repeated when the kernel's state changes under it.
 const DUMP_TRIES: usize = 16;
@@ -132,6 +134,8 @@ impl Socket {
         request: &Request,
         mut is_wanted: impl FnMut(&[u8]) -> bool,
     ) -> Result<bool> {
+        // The kernel fills the next datagram, to the size of this buffer, while one is read.
+        self.datagram = Vec::with_capacity(SMALL_DATAGRAM_BYTES);
         let (mut bytes, mut found) = (Vec::new(), false);
         self.frame(&mut bytes, request, 0);
         self.send(what, &bytes)?;
