@@ -118,12 +118,15 @@ impl RouteSocket {
         (self.get_addresses(message)).or_else(|error| error.or(&[Errno::ENODEV], Vec::new()))
     }
 
-    /// How long ago a link got its newest address; `None` if it has none.
+    /// For how long a link has had an address that is not link-local; `None` if it has none.
     pub fn addressed_for(&mut self, link: u32) -> Result<Option<Duration>> {
         let mut message = AddressMessage::default();
         message.header.index = link;
         let request = Message::GetAddress(message);
         let stamps = self.query("read addresses", request, NLM_F_DUMP, |payload| {
+            if Address::parse(payload)?.is_none_or(|address| address.is_link_local()) {
+                return Ok(None);
+            }
             let attributes = AddressMessage::parse(payload)?.attributes;
             Ok(attributes.iter().find_map(|attribute| match attribute {
                 AddressAttribute::CacheInfo(info) => Some(info.cstamp),
@@ -134,8 +137,8 @@ impl RouteSocket {
         // A stamp counts hundredths of a second, wraps, and may be a little ahead of this clock.
         let now = clock_gettime(ClockId::CLOCK_MONOTONIC).map_or(Duration::ZERO, Duration::from);
         let age = |stamp| ((now.as_millis() / 10) as u32).wrapping_sub(stamp) as i32;
-        let newest = stamps.into_iter().map(|stamp| age(stamp).unsigned_abs());
-        Ok(newest.min().map(|age| Duration::from_millis(10) * age))
+        let ages = stamps.into_iter().map(|stamp| age(stamp).unsigned_abs());
+        Ok(ages.max().map(|age| Duration::from_millis(10) * age))
     }
 
     /// The addresses in the namespace with this id, without entering it; none if it is gone.

@@ -36,6 +36,7 @@ fn is_mute(error: &io::Error) -> bool {
         ErrorKind::ConnectionRefused
             | ErrorKind::ConnectionReset
             | ErrorKind::BrokenPipe
+            | ErrorKind::UnexpectedEof
             | ErrorKind::WouldBlock
     )
 }
@@ -85,10 +86,10 @@ fn read_reply(stream: impl Read) -> io::Result<Vec<String>> {
         let is_last = matches!(line.as_bytes(), [b'0'..=b'9', _, _, _, b' ', ..]);
         reply.push(line);
         if is_last {
-            break;
+            return Ok(reply);
         }
     }
-    Ok(reply)
+    Err(ErrorKind::UnexpectedEof.into())
 }
 
 #[cfg(test)]
@@ -102,11 +103,17 @@ mod tests {
             ("0014 0 of 6 routes for 6 networks\n", false),
             ("9001 kernel1 is not a protocol\n", false),
             ("0014 \n", false),
-            ("", false),
         ] {
             let stream = format!("0001 BIRD v0.3.3+birdv1.6.8 ready.\n{text}");
             let reply = read_reply(stream.as_bytes()).unwrap();
             assert_eq!(counts_some(&reply), wanted, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_reply_that_is_cut_short_is_no_answer() {
+        for text in ["", "0001 ready.\n", "0001 ready.\n1000-BIRD 1.6.8\n"] {
+            assert!(is_mute(&read_reply(text.as_bytes()).unwrap_err()), "{text}");
         }
     }
 }

@@ -357,8 +357,10 @@ fn canal_waits_for_flannels_routes() {
 
 #[test]
 fn canal_with_no_peer_opens_by_itself() {
-    canal_with_only_an_address(|_, web| {
+    canal_with_only_an_address(|node, web| {
         web.call("ADD").set("waitSeconds", 25).ok();
+        node.ip("addr add fe80::99/64 dev flannel.1 nodad; addr add 10.99.0.1/32 dev flannel.1");
+        assert!(passes(web));
     });
 }
 
