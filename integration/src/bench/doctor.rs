@@ -1,4 +1,4 @@
-//! What `doctor` and `reset` take on a full node of a large cluster, beyond listing its rules.
+//! What the commands that read every rule take, on a full node of a large cluster.
 
 use std::time::Instant;
 
@@ -6,7 +6,7 @@ use berth_tests::{Cluster, Runtime, agent, files, tcp};
 
 use crate::Size;
 use crate::load::{add_routes, service_rules};
-use crate::report::{Report, milliseconds};
+use crate::report::{Report, milliseconds, timed};
 
 const FIRST_PORT: u16 = 20_000;
 const MOST: f64 = 2000.0;
@@ -72,5 +72,15 @@ pub fn measure(node: &Cluster, size: &Size, report: &mut Report) {
             "ms",
             Some(MOST),
         );
+    }
+
+    // So that the ports are berth's, whichever cases came before.
+    agent::run(&["install"]).text();
+    for (command, label) in [
+        ("uninstall", "  uninstall, to portmap"),
+        ("install", "  install, from portmap"),
+    ] {
+        let (_, elapsed) = timed(|| agent::run(&[command]).text());
+        report.limit(label, elapsed, "ms", None);
     }
 }

@@ -50,7 +50,7 @@ enum Case {
     Source,
     /// The agent on a full node: adoption, idling, rule churn and healing
     Agent,
-    /// `doctor` and `reset` on a full node of a large cluster
+    /// `doctor`, `reset`, `uninstall` and `install` on a full node of a large cluster
     Doctor,
     /// A fabric: throughput, convergence, and a gateway with many peers
     Fabric,
